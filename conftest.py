@@ -1,0 +1,18 @@
+"""Settings common to every test suite in the workspace."""
+
+import os
+import tempfile
+
+import pytest
+
+# A private cache, so that a pass under test really runs and the user's cache is left alone.
+_cache = tempfile.TemporaryDirectory(prefix="inductor-cache-", ignore_cleanup_errors=True)
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _cache.name)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,0 +1,1 @@
+"""Fused PyTorch kernels with no compile wait, on bytecode machines."""

@@ -1,0 +1,1 @@
+"""Inference freezing for torch.compile that is correct and fast."""

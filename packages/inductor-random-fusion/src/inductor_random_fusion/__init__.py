@@ -1,0 +1,1 @@
+"""Eager PyTorch's exact random numbers, fused by torch.compile."""

@@ -1,0 +1,1 @@
+"""Reversible Inductor support for Ascend NPUs."""

@@ -1,0 +1,1 @@
+"""Run any PyTorch model on the meta device, with true dtypes, FLOPs and memory."""

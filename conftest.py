@@ -16,3 +16,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fake_mode_on_the_main_thread():
+    """Without a GPU, a CUDA build of torch 2.11 crashes if its first fake mode's thread ends."""
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode():
+        pass

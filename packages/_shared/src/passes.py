@@ -60,7 +60,8 @@ class PassChain(CustomGraphPass):
     """Several passes as the single pass that torch 2.11 expects, ordered by stage."""
 
     def __init__(self, existing: Any, added: PackagePass) -> None:
-        staged = [*_staged_passes(existing), (int(added.stage), added)]
+        staged = _staged_passes(existing)
+        staged.append((int(added.stage), added))
         self.staged_passes: list[tuple[int, GraphPass]] = sorted(staged, key=lambda pair: pair[0])
 
     def __call__(self, graph: torch.fx.Graph) -> None:

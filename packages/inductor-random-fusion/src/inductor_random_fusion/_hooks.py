@@ -1,0 +1,107 @@
+"""Ties the pass into Inductor's compiles."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from . import _compat, _lowering  # noqa: F401 (registers the lowering)
+from ._alignment import guard_alignments
+from ._cpp import CPP_INTRINSICS
+from ._decompositions import without_random_ops
+from ._partitioning import save_pinned_values
+from ._requests import uses_generator
+from ._rewrite import CHAINED, replace_random_ops
+from ._settings import LEDGER, Options
+from ._shared.passes import PackagePass, Stage, inductor_settings
+from ._shared.patching import wrapped
+
+
+@dataclass(frozen=True)
+class _Compile:
+    """What one compile depends on. Its repr is part of the key in PyTorch's caches."""
+
+    options: Options
+    alignments: tuple[tuple[int, int], ...]
+
+
+_current: contextvars.ContextVar[_Compile | None] = contextvars.ContextVar("compile", default=None)
+
+
+def install(patches: ExitStack, get_options: Callable[[], Options]) -> None:
+    module = _compat.compile_fx_module
+    compile_fx = functools.partial(_compile_fx, inspect.signature(module.compile_fx), get_options)
+    patches.enter_context(inductor_settings(_pass_setting))
+    patches.enter_context(wrapped(module, "compile_fx", compile_fx))
+    patches.enter_context(wrapped(Node, "is_impure", _is_impure))
+    patches.enter_context(
+        wrapped(_compat.partitioners, "choose_saved_values_set", save_pinned_values)
+    )
+
+
+def _run_pass(graph: Graph, settings: _Compile) -> None:
+    replace_random_ops(graph, settings.options)
+
+
+def _pass_setting() -> dict[str, Any]:
+    settings = _current.get()
+    if settings is None:
+        return {}
+    return {"joint_custom_pre_pass": PackagePass(Stage.RANDOM, _run_pass, settings)}
+
+
+def _is_impure(original: Callable[..., bool], node: Node, *args: Any, **kwargs: Any) -> bool:
+    """An unused draw still moves the generator, so it must live until the pass has seen it."""
+    if original(node, *args, **kwargs):
+        return True
+    waiting = _current.get() is not None and not node.users and not node.meta.get(CHAINED)
+    return waiting and uses_generator(node)
+
+
+def _compile_fx(
+    signature: inspect.Signature,
+    get_options: Callable[[], Options],
+    compile_fx: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    call = signature.bind(*args, **kwargs)
+    call.apply_defaults()
+    settings = _current.get()
+    if settings is not None:  # compile_fx calls itself once its config patches are in force.
+        if not call.arguments["config_patches"]:
+            _adapt(call.arguments, settings.options)
+        return compile_fx(*call.args, **call.kwargs)
+    if _compat.V.aot_compilation is True:
+        LEDGER.declined("AOTInductor compile", "its output must run without Python")
+        return compile_fx(*args, **kwargs)
+    options, (gm, inputs, *_) = get_options(), call.args
+    exact = options.stream == "eager"
+    guarded = exact and isinstance(gm, GraphModule)
+    token = _current.set(_Compile(options, guard_alignments(gm, inputs) if guarded else ()))
+    # The graph-safe way to replay a checkpointed ATen draw takes it from another generator.
+    patch = _compat.functorch_config.patch
+    try:
+        with patch(graphsafe_rng_functionalization=False) if exact else nullcontext():
+            return compile_fx(*args, **kwargs)
+    finally:
+        _current.reset(token)
+
+
+def _adapt(arguments: dict[str, Any], options: Options) -> None:
+    table = arguments["decompositions"]
+    arguments["decompositions"] = without_random_ops(
+        _compat.select_decomp_table() if table is None else table,
+        keep_derived=options.stream == "portable" and not _compat.inductor_config.fallback_random,
+    )
+    arguments["inner_compile"] = functools.partial(_lower_graph, arguments["inner_compile"])
+
+
+def _lower_graph(inner_compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with CPP_INTRINSICS.enable(None):
+        return inner_compile(*args, **kwargs)

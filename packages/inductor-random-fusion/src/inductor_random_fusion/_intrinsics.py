@@ -1,0 +1,111 @@
+"""Steps of a draw that Inductor's own ops cannot state exactly, each in all of its forms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# Philox4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
+ROUNDS = 10
+MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+LOW_WORD = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """The result has the dtype of the last operand."""
+
+    plain: Callable[..., Any]
+    """What it means, in torch ops. Also its form on the CPU, unless there is ``cpp``."""
+    ptx: str
+    """``$0`` is the result, ``$1`` the first operand, and ``TYPE`` stands for f32 or f64."""
+    cpp: str = ""
+    """A lambda over scalars."""
+
+
+def _philox_word(
+    seed: torch.Tensor,
+    position: torch.Tensor,
+    subsequence_low: torch.Tensor,
+    subsequence_high: torch.Tensor,
+    lane: torch.Tensor,
+) -> torch.Tensor:
+    parts = (position, position >> 32, subsequence_low, subsequence_high, seed, seed >> 32)
+    c0, c1, c2, c3, k0, k1 = (part.long() & LOW_WORD for part in parts)
+    for _ in range(ROUNDS):
+        first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
+        c0, c1 = ((second >> 32) ^ c1 ^ k0) & LOW_WORD, second & LOW_WORD
+        c2, c3 = ((first >> 32) ^ c3 ^ k1) & LOW_WORD, first & LOW_WORD
+        k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
+    even = lane % 2 == 0
+    return torch.where(lane < 2, torch.where(even, c0, c1), torch.where(even, c2, c3)).int()
+
+
+_PTX_ROUND = (
+    f"mul.wide.u32 first, c0, {MULTIPLIERS[0]}; mul.wide.u32 second, c2, {MULTIPLIERS[1]}; "
+    "xor.b32 c0, c1, k0; mov.b64 {c1, top}, second; xor.b32 c0, c0, top; "
+    "xor.b32 c2, c3, k1; mov.b64 {c3, top}, first; xor.b32 c2, c2, top; "
+    f"add.u32 k0, k0, {KEY_STEPS[0]}; add.u32 k1, k1, {KEY_STEPS[1]}; "
+)
+
+PHILOX_WORD = Intrinsic(
+    _philox_word,
+    ptx=(
+        "{ .reg .b32 c0, c1, c2, c3, k0, k1, top; .reg .b64 first, second; .reg .pred chosen; "
+        "mov.b64 {k0, k1}, $1; mov.b64 {c0, c1}, $2; mov.b32 c2, $3; mov.b32 c3, $4; "
+        + _PTX_ROUND * ROUNDS
+        + "".join(
+            f"setp.eq.u32 chosen, $5, {lane}; selp.b32 c0, c{lane}, c0, chosen; "
+            for lane in (1, 2, 3)
+        )
+        + "mov.b32 $0, c0; }"
+    ),
+    cpp=f"""[](uint64_t seed, uint64_t position, uint32_t low, uint32_t high, int lane) {{
+    uint32_t c[4] = {{uint32_t(position), uint32_t(position >> 32), low, high}};
+    uint32_t k0 = seed, k1 = seed >> 32;
+    for (int round = 0; round < {ROUNDS}; ++round, k0 += {KEY_STEPS[0]}u, k1 += {KEY_STEPS[1]}u) {{
+        uint64_t first = c[0] * {MULTIPLIERS[0]}ull, second = c[2] * {MULTIPLIERS[1]}ull;
+        c[0] = (second >> 32) ^ c[1] ^ k0, c[1] = second;
+        c[2] = (first >> 32) ^ c[3] ^ k1, c[3] = first;
+    }}
+    return int32_t(c[lane & 3]);
+}}""",
+)
+
+
+def _halves(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return (value >> 32) & LOW_WORD, value & LOW_WORD
+
+
+def _scale_to_range(bits: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    (bits_top, bits_rest), (span_top, span_rest) = _halves(bits), _halves(high - low)
+    carry, middle = _halves(bits_top * span_rest + _halves(bits_rest * span_rest)[0])
+    return low + bits_top * span_top + carry + _halves(bits_rest * span_top + middle)[0]
+
+
+SCALE_TO_RANGE = Intrinsic(
+    _scale_to_range,
+    ptx="{ .reg .b64 span; sub.u64 span, $3, $2; mad.hi.u64 $0, $1, span, $2; }",
+    cpp="""[](uint64_t bits, uint64_t low, uint64_t high) {
+    return int64_t(low + uint64_t((unsigned __int128)bits * (high - low) >> 64));
+}""",
+)
+
+
+def _unsigned_remainder(bits: Any, span: Any) -> Any:
+    # Halving makes the signed division safe, and leaves at most one span too many.
+    quotient = ((bits >> 1) & (2**63 - 1)) // span * (span > 0).to(torch.int64) * 2
+    rest = bits - quotient * span
+    return rest - span * ((rest ^ -(2**63)) >= (span ^ -(2**63))).to(torch.int64)
+
+
+UNSIGNED_REMAINDER = Intrinsic(_unsigned_remainder, "rem.u64 $0, $1, $2;")
+
+# Naming the rounding keeps the GPU's compilers from merging or approximating these.
+PRODUCT = Intrinsic(lambda a, b: a * b, "mul.rn.TYPE $0, $1, $2;")
+MULTIPLY_ADD = Intrinsic(lambda a, b, c: a * b + c, "fma.rn.TYPE $0, $1, $2, $3;")
+SQUARE_ROOT = Intrinsic(lambda a: a.sqrt(), "sqrt.rn.TYPE $0, $1;")
+FAST_SINE = Intrinsic(lambda a: a.sin(), "sin.approx.f32 $0, $1;")
+FAST_COSINE = Intrinsic(lambda a: a.cos(), "cos.approx.f32 $0, $1;")

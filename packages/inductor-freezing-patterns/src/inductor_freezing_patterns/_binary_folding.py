@@ -1,0 +1,85 @@
+"""Folds the arithmetic that follows a layer, BatchNorm included, into its weight and bias."""
+
+import torch
+from torch.fx import Node
+
+from ._affine import (
+    CASTS,
+    Step,
+    as_operation,
+    carry_axis,
+    compose,
+    holds_every_value_of,
+    is_float_cast,
+    is_rearrangement,
+)
+from ._frozen_graph import FrozenGraph, only_user, value_of
+from ._layers import Layer, as_layer, check_bias, layers, rescale_outputs
+from ._options import DeclinedError
+
+
+def fold_binary_ops(frozen: FrozenGraph) -> int:
+    """Return how many layers took in a chain of operations."""
+    count = 0
+    for node in layers(frozen):
+        layer = as_layer(frozen, node)
+        if layer is None:
+            continue
+        chain, obstacle = _chain_after(frozen, layer)
+        if not chain and not obstacle:
+            continue
+        rewrite = "fold_conv" if layer.is_conv else "fold_linear"
+        with frozen.attempt(rewrite, node):
+            frozen.options.check(rewrite)
+            if not chain:
+                raise DeclinedError(obstacle)
+            check_bias(frozen, layer)
+            _fold(frozen, layer, chain)
+            count += 1
+    return count
+
+
+def _chain_after(frozen: FrozenGraph, layer: Layer) -> tuple[dict[Node, Step | None], str]:
+    """The longest run of nodes that can be folded, and what stopped it, if that is of interest."""
+    seen: dict[Node, Step | None] = {}
+    length, obstacle = 0, ""
+    node, axis = layer.node, 1
+    is_rounded = True
+    while (user := only_user(node)) is not None:
+        step = None
+        if operation := as_operation(frozen, user):
+            if operation.axes not in ((), (axis,)):
+                obstacle = "the constant varies along more than the channels"
+                break
+            step = operation.step
+            # BatchNorm computes in float32, but eager rounds its result to its input's dtype.
+            is_rounded = is_rounded and "batch_norm" in str(user.meta.get("original_aten"))
+        elif is_float_cast(user) and holds_every_value_of(value_of(user).dtype, layer.dtype):
+            is_rounded = False
+        elif is_rearrangement(user) and (carried := carry_axis(user, axis)) is not None:
+            axis = carried
+        else:
+            break
+        node, seen[user] = user, step
+        is_rounded = is_rounded or value_of(user).dtype == layer.dtype
+        if any(seen.values()):
+            if is_rounded:
+                length = len(seen)
+            else:
+                obstacle = "the result is kept in more precision than the layer has"
+    else:
+        if any(as_operation(frozen, user) for user in node.users):
+            obstacle = "the layer's output has other users"
+    return dict(list(seen.items())[:length]), obstacle
+
+
+def _fold(frozen: FrozenGraph, layer: Layer, chain: dict[Node, Step | None]) -> None:
+    steps = [step for step in chain.values() if step]
+    result = rescale_outputs(frozen, layer, *compose(frozen, steps, layer.width, layer.device))
+    last = next(reversed(chain))
+    for node in filter(is_rearrangement, chain):
+        result = frozen.call(last, node.target, result, *node.args[1:], **node.kwargs)
+    dtype: torch.dtype = value_of(last).dtype
+    if dtype != layer.dtype:
+        result = frozen.call(last, CASTS[0], result, dtype)
+    frozen.replace(last, result)

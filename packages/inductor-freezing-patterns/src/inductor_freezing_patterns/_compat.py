@@ -1,0 +1,263 @@
+"""Every private PyTorch name that the package uses."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ._shared.patching import require
+
+
+class Hook(NamedTuple):
+    module: str
+    name: str
+    owning_class: str = ""
+
+    def owner(self) -> Any:
+        return require(self.module, self.owning_class)
+
+    def get(self) -> Any:
+        return require(self.module, f"{self.owning_class}.{self.name}".lstrip("."))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get()(*args, **kwargs)
+
+
+_HOOKS: list[Hook] = []
+
+
+def _hook(module: str, name: str, owning_class: str = "") -> Hook:
+    _HOOKS.append(Hook(f"torch.{module}", name, owning_class))
+    return _HOOKS[-1]
+
+
+def check_hooks() -> None:
+    for hook in _HOOKS:
+        hook.get()
+
+
+IS_PARAMETER_FREEZING = _hook("_dynamo.utils", "is_parameter_freezing")
+CALL_BACKEND = _hook("_dynamo.output_graph", "_call_user_compiler", "OutputGraph")
+COMPILE_FROZEN = _hook("_inductor.compile_fx", "fw_compiler_freezing")
+REPLACE_PARAMETERS = _hook("_inductor.freezing", "replace_params_with_constants")
+FREEZING_PASSES = _hook("_inductor.freezing", "freezing_passes")
+CONSTANT_FOLD = _hook("_inductor.freezing", "constant_fold")
+
+inductor_config = _hook("_inductor.config", "").get
+pattern_matcher = _hook("_inductor.pattern_matcher", "").get
+new_pattern_pass = _hook("_inductor.pattern_matcher", "PatternMatcherPass")
+stable_topological_sort = _hook("_inductor.pattern_matcher", "stable_topological_sort")
+python_dispatcher = _hook("_dispatch.python", "enable_python_dispatcher")
+no_tracing = _hook("utils._python_dispatch", "_disable_current_modes")
+no_autocast = _hook("_C", "_DisableAutocast")
+is_fake = _hook("_subclasses.fake_tensor", "is_fake")
+suggest_memory_format = _hook("_prims_common", "suggest_memory_format")
+tree_leaves = _hook("utils._pytree", "tree_leaves")
+DispatchMode: Any = require("torch.utils._python_dispatch", "TorchDispatchMode")
+
+_add_epilogue_guard = _hook("_dynamo.guards", "add_epilogue_lambda_guard", "RootGuardManager")
+_constant_folder = _hook("_inductor.constant_folding", "ConstantFolder")
+_cse = _hook("_functorch.compile_utils", "fx_graph_cse")
+_current_translator = _hook("_dynamo.symbolic_convert", "current_tx", "InstructionTranslator")
+_fake_tensor_prop = _hook("_inductor.compile_fx", "fake_tensor_prop")
+_global_state_source = _hook("_dynamo.source", "GlobalStateSource")
+_install_guard = _hook("_dynamo.guards", "install_guard")
+_mutation_type = _hook("_functorch.aot_autograd", "MutationType")
+_replace_with_constant = _hook("_inductor.constant_folding", "replace_node_with_constant")
+_stock_passes = _hook("_inductor.fx_passes.freezing_patterns", "pass_patterns")
+_tracing_context = _hook("_guards", "try_get", "TracingContext")
+_view_to_reshape = _hook("_inductor.fx_passes.post_grad", "view_to_reshape")
+_virtualized = _hook("_inductor.virtualized", "V")
+
+
+# Operators and graphs
+
+
+def library_of(target: Any) -> str | None:
+    """The namespace of an operator, such as "aten". Other callables have none."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return target._qualified_op_name.partition("::")[0]
+    return target.namespace if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_mutating(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def is_random(target: Any) -> bool:
+    is_overload = isinstance(target, torch._ops.OpOverload)
+    return is_overload and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def returns_tensors(target: Any) -> bool:
+    results = target._schema.returns if isinstance(target, torch._ops.OpOverload) else ()
+    return all("Tensor" in str(result.type) for result in results)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Tells storages apart, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The plain tensors inside a traceable subclass."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    tensors = (part for part in parts if isinstance(part, torch.Tensor))
+    return [plain for part in tensors for plain in inner_tensors(part) or [part]]
+
+
+def canonicalize(gm: GraphModule) -> None:
+    _view_to_reshape(gm)
+    gm.graph = _cse(gm.graph)
+
+
+def propagate_fakes(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+    """Give every node a fake value, and return their mode."""
+    with torch.no_grad():
+        return _fake_tensor_prop(gm, example_inputs, True)
+
+
+def add_frozen_constant(gm: GraphModule, tensor: torch.Tensor) -> Node:
+    """A ``get_attr`` node at the insertion point, named and marked as Inductor's caches expect."""
+    graph: Graph = gm.graph
+    stand_in = graph.create_node("call_function", torch.empty, name="folded")
+    following = stand_in.next
+    _replace_with_constant(gm, stand_in, tensor)
+    return following.prev
+
+
+def kept_for_quantized_kernels(gm: GraphModule) -> Callable[[Node], bool]:
+    """Tells the dequantisations that Inductor wants to see unfolded."""
+    return _constant_folder(gm).is_impure
+
+
+# Inductor's freezing
+
+
+def packing_is_on() -> bool:
+    onednn: Any = torch.backends.mkldnn
+    return onednn.is_available() and onednn.enabled and inductor_config().cpp.weight_prepack
+
+
+def stock_pattern_passes(*, with_packing: bool) -> list[Any]:
+    if with_packing and packing_is_on():
+        _packing_registration()()
+    return _stock_passes.get()
+
+
+@functools.cache
+def _packing_registration() -> Callable[[], None]:
+    register = require("torch._inductor.fx_passes.mkldnn_fusion", "_mkldnn_weight_pack_init")
+    return pattern_matcher().init_once_fakemode(lambda: register())
+
+
+def pattern_origin(entry: Any) -> str:
+    """Whether an entry in a stock pass is a stock "fold", stock "packing", or "foreign"."""
+    function = getattr(entry, "handler", None)
+    if function is None and inspect.isfunction(entry.extra_check):  # from register_replacement
+        function = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
+    return {
+        "torch._inductor.fx_passes.freezing_patterns": "fold",
+        "torch._inductor.fx_passes.mkldnn_fusion": "packing",
+    }.get(getattr(function, "__module__", ""), "foreign")
+
+
+@contextlib.contextmanager
+def treated_as_mutated(metadata: Any, indices: Collection[int]) -> Iterator[Any]:
+    """AOTAutograd's metadata, for the code that spares mutated weights from freezing."""
+    mutated = SimpleNamespace(mutation_type=_mutation_type.get().MUTATED_IN_GRAPH)
+    inputs = [mutated if i in indices else info for i, info in enumerate(metadata.input_info)]
+    stand_in = SimpleNamespace(**{**vars(metadata), "input_info": inputs})
+    yield stand_in
+    metadata.static_input_indices = stand_in.static_input_indices
+
+
+def is_ahead_of_time() -> bool:
+    return _virtualized.get().aot_compilation is True
+
+
+def has_derived_constants(compiled: Any) -> bool:
+    """Whether lowering made tensors from the weights, as autotuned and quantised kernels do."""
+    constants = getattr(compiled, "constants", None)
+    return constants is None or any(not name.startswith("_tensor_constant") for name in constants)
+
+
+@functools.cache
+def is_amd_with_avx512() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return "AMD" in capabilities.get("cpu_name", "") and bool(capabilities.get("avx512_f"))
+
+
+# Dynamo. A trace is its OutputGraph.
+
+
+def current_trace() -> Any:
+    try:
+        return _current_translator().output
+    except AttributeError:
+        return None
+
+
+def is_inductor_inference(trace: Any) -> bool:
+    """Whether the frame was entered without gradients, and goes to an Inductor that may freeze."""
+    backend = trace.compiler_fn
+    if trace.export or trace.package or getattr(backend, "_compiler_name", None) != "inductor":
+        return False
+    user_options = getattr(backend._torchdynamo_orig_backend, "config", {})
+    _, had_gradients = trace.tracing_context.global_context.global_state["grad_enabled"]
+    return not had_gradients and user_options.get("freezing", True)
+
+
+def cache_slots_left(trace: Any) -> int:
+    """How many more graphs the frame may have, counting this one."""
+    earlier = getattr(trace.dynamo_compile_id, "frame_compile_id", None) or 0
+    # The first compile is frozen however low the limit is.
+    return torch._dynamo.config.recompile_limit - earlier if earlier else 1 << 30
+
+
+def has_sharded_weights(trace: Any) -> bool:
+    sources = (trace.param_name_to_source or {}).values()
+    return any(source.guard_source.is_fsdp_module() for source in sources)
+
+
+def traced_modules() -> Iterator[torch.nn.Module]:
+    context = _tracing_context()
+    roots = context.module_context.nn_modules.values() if context else ()
+    return torch.nn.ModuleList(
+        root for root in roots if isinstance(root, torch.nn.Module)
+    ).modules()
+
+
+def add_guard(check: Callable[[Any], bool], failure: str) -> None:
+    """Run ``check`` before each call of the graph being compiled, once its other guards pass."""
+
+    def frozen_weights(builder: Any, guard: Any) -> None:
+        # On the root, where Dynamo's shortcuts for unchanged modules cannot skip it.
+        _add_epilogue_guard(builder.guard_manager.root, check, [failure], None)
+
+    if _tracing_context():
+        _install_guard(_global_state_source().make_guard(frozen_weights))
+
+
+def example_of(node: Any) -> Any:
+    """The fake value that Dynamo recorded for a node."""
+    return node.meta.get("example_value")
+
+
+def is_checkpoint(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def pins_attention_kernels(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_sdpa_kernel"

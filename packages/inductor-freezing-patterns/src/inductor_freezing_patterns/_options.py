@@ -1,0 +1,42 @@
+"""The rewrites by name, and the record of what they did."""
+
+from dataclasses import dataclass, fields
+
+from ._shared.reporting import Ledger
+from ._shared.switch import check_choice
+
+LEDGER = Ledger()
+
+
+class DeclinedError(Exception):
+    """A rewrite does not apply here. The message is the reason that ``report()`` shows."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """``False`` is never, ``True`` wherever it is right, and ``None`` where it also pays."""
+
+    fold_conv: bool | None = None
+    fold_linear: bool | None = None
+    remove_casts: bool | None = None
+    merge_linears: bool | None = None
+    merge_convs: bool | None = None
+    fold_norm: bool | None = None
+    fold_batch_norm_forward: bool | None = None
+    fold_attention_scale: bool | None = None
+    onednn_linear: bool | None = None
+    drop_mask: bool | None = None
+    causal_mask: bool | None = None
+    grouped_query: bool | None = None
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            check_choice(option.name, getattr(self, option.name), (True, False, None))
+
+    def check(self, rewrite: str, unprofitable: str | None = None) -> None:
+        """Decline a rewrite that is off, or that is left to us and would not pay."""
+        setting = getattr(self, rewrite)
+        if setting is False:
+            raise DeclinedError("switched off")
+        if setting is None and unprofitable:
+            raise DeclinedError(unprofitable)

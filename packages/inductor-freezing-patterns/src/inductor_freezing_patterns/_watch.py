@@ -1,0 +1,123 @@
+"""Keeps a compiled graph's constants in step with the weights that they were made from."""
+
+import collections
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ._options import LEDGER, DeclinedError
+from ._recipes import Recipe, Source, evaluate, real_tensors
+
+
+class WeightWatch:
+    """A Dynamo guard. It passes if the constants are current, or could be made so in place.
+
+    ``constants`` is None if the compiled code holds values that no recipe covers; then any change
+    costs a recompile. A witness is a tensor whose version moves when its sources are written,
+    although their own versions do not.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[Source],
+        constants: Mapping[Recipe, torch.Tensor] | None,
+        witnesses: Iterable[tuple[torch.Tensor, Sequence[torch.Tensor]]],
+    ) -> None:
+        self._constants = constants
+        # Tensors that share memory need not share a version counter.
+        by_storage = collections.defaultdict(list)
+        for source in filter(lambda source: can_watch(source.tensor), sources):
+            by_storage[_storage(source.tensor)].append(source)
+        self._tensors = [source.tensor for group in by_storage.values() for source in group]
+        self._affected = [group for group in by_storage.values() for _ in group]
+        for witness, tensors in witnesses:
+            affected = [s for t in tensors if can_watch(t) for s in by_storage.get(_storage(t), ())]
+            if affected and not witness.is_inference():
+                self._tensors.append(witness)
+                self._affected.append(affected)
+        self._positions = {id(tensor): index for index, tensor in enumerate(self._tensors)}
+        self._stored = [source.tensor for group in by_storage.values() for source in group]
+        self._addresses = [tensor.data_ptr() for tensor in self._stored]
+        self._versions = [tensor._version for tensor in self._tensors]
+        self._lock = threading.Lock()
+        self._is_spent = False
+        _follow_optimizers(self)
+
+    def __call__(self, frame_locals: object) -> bool:
+        return (
+            [tensor._version for tensor in self._tensors] == self._versions
+            and [tensor.data_ptr() for tensor in self._stored] == self._addresses
+        ) or self._catch_up()
+
+    def mark_changed(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if (position := self._positions.get(id(tensor))) is not None and not self._is_spent:
+                self._versions[position] = -1
+
+    def _catch_up(self) -> bool:
+        with self._lock:
+            if self._is_spent:
+                return False
+            try:
+                self._refresh()
+            except Exception as error:  # such as a lack of memory, half way through
+                LEDGER.declined("weight refresh", f"compiling again: {error}")
+                self._is_spent, self._versions, self._constants = True, [], None
+            return not self._is_spent
+
+    def _refresh(self) -> None:
+        if [tensor.data_ptr() for tensor in self._stored] != self._addresses:
+            raise DeclinedError("a weight has moved to other memory")
+        versions = [tensor._version for tensor in self._tensors]
+        moved = [new != old for new, old in zip(versions, self._versions, strict=True)]
+        changed = {s for group in itertools.compress(self._affected, moved) for s in group}
+        if any(_layout(source.tensor) != _layout(source.alias) for source in changed):
+            raise DeclinedError("a weight has changed its shape or layout")
+        if self._constants is None:
+            raise DeclinedError("a pattern or kernel from elsewhere has used the weights' values")
+        stale = [recipe for recipe in self._constants if not changed.isdisjoint(recipe.sources)]
+        for recipe, value in evaluate(stale):
+            _overwrite(self._constants[recipe], value)
+        self._versions = versions
+        LEDGER.applied("weight refresh")
+
+
+def can_watch(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_inference()
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _overwrite(constant: torch.Tensor, value: torch.Tensor) -> None:
+    """Give the constant a new value at its old address, which CUDA graphs have recorded."""
+    with real_tensors():
+        if constant.is_mkldnn:
+            constant.data = value  # MKL's packed form does not survive being copied.
+        elif _layout(constant) != _layout(value):
+            raise DeclinedError("a constant has changed its layout")
+        elif _storage(constant) != _storage(value):  # else both are views of the model's tensor
+            constant.untyped_storage().copy_(value.untyped_storage())
+
+
+def _follow_optimizers(watch: WeightWatch) -> None:
+    """Fused optimizers, and those that write through ``.data``, move no version counter."""
+    reference = weakref.ref(watch)
+
+    @torch.compiler.disable
+    def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if (watch := reference()) is not None:
+            for group in optimizer.param_groups:
+                watch.mark_changed(group["params"])
+
+    weakref.finalize(watch, register_optimizer_step_post_hook(after_step).remove)

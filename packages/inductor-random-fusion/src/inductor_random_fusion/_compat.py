@@ -33,7 +33,6 @@ install_guard = require("torch._dynamo.guards", "install_guard")
 functorch_config = require("torch._functorch.config")
 partitioners = require("torch._functorch.partitioners")
 must_recompute = require("torch._functorch.partitioners", "must_recompute")
-require("torch._functorch.partitioners", "choose_saved_values_set")
 require("torch._functorch.config", "graphsafe_rng_functionalization")
 
 inductor_config = require("torch._inductor.config")
@@ -61,6 +60,14 @@ def hint(expression: Any) -> int:
     """The value of a size in the call that is being compiled."""
     sizes = V.graph.sizevars
     return int((getattr(sizes, "optimization_hint", None) or sizes.size_hint)(expression))
+
+
+def concatenate(parts: list[Any], dimension: int) -> Any:
+    """Have lowered tensors write into one buffer, where aten.cat might compute them masked."""
+    # ConcatKernel looks for layouts among the operands of the node that is being lowered.
+    stand_in = torch.fx.Graph().call_function(torch.ops.aten.cat.default, ([], dimension))
+    with V.graph.set_current_node(stand_in):
+        return ir.TensorBox(ir.ConcatKernel.create(parts, dimension))
 
 
 def guard_input(placeholder: torch.fx.Node, holds: Callable[[Any], bool], text: str) -> None:

@@ -19,7 +19,7 @@ from ._requests import uses_generator
 from ._rewrite import CHAINED, replace_random_ops
 from ._settings import LEDGER, Options
 from ._shared.passes import PackagePass, Stage, inductor_settings
-from ._shared.patching import wrapped
+from ._shared.patching import require, wrapped
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ _current: contextvars.ContextVar[_Compile | None] = contextvars.ContextVar("comp
 
 def install(patches: ExitStack, get_options: Callable[[], Options]) -> None:
     module = _compat.compile_fx_module
+    require(_compat.partitioners.__name__, "choose_saved_values_set")
     compile_fx = functools.partial(_compile_fx, inspect.signature(module.compile_fx), get_options)
     patches.enter_context(inductor_settings(_pass_setting))
     patches.enter_context(wrapped(module, "compile_fx", compile_fx))

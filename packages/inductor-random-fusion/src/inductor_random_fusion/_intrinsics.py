@@ -19,8 +19,11 @@ class Intrinsic:
 
     plain: Callable[..., Any]
     """What it means, in torch ops. Also its form on the CPU, unless there is ``cpp``."""
-    ptx: str
-    """``$0`` is the result, ``$1`` the first operand, and ``TYPE`` stands for f32 or f64."""
+    ptx: str | Callable[..., Any]
+    """``$0`` is the result, ``$1`` the first operand, and ``TYPE`` stands for f32 or f64.
+
+    A function gets a way to emit such text, and then the operands.
+    """
     cpp: str = ""
     """A lambda over scalars."""
 
@@ -43,25 +46,43 @@ def _philox_word(
     return torch.where(lane < 2, torch.where(even, c0, c1), torch.where(even, c2, c3)).int()
 
 
-_PTX_ROUND = (
-    f"mul.wide.u32 first, c0, {MULTIPLIERS[0]}; mul.wide.u32 second, c2, {MULTIPLIERS[1]}; "
-    "xor.b32 c0, c1, k0; mov.b64 {c1, top}, second; xor.b32 c0, c0, top; "
-    "xor.b32 c2, c3, k1; mov.b64 {c3, top}, first; xor.b32 c2, c2, top; "
-    f"add.u32 k0, k0, {KEY_STEPS[0]}; add.u32 k1, k1, {KEY_STEPS[1]}; "
-)
+def _half_round_ptx(round_number: int, half: int) -> str:
+    key_step = round_number * KEY_STEPS[half] & LOW_WORD
+    return (
+        "{ .reg .b32 k0, k1, kept, factor, unused, low, high; .reg .b64 product; "
+        "mov.b64 {k0, k1}, $1; mov.b64 {unused, kept}, $2; mov.b64 {factor, unused}, $3; "
+        f"mul.wide.u32 product, factor, {MULTIPLIERS[1 - half]}; mov.b64 {{low, high}}, product; "
+        f"add.u32 k{half}, k{half}, {key_step}; xor.b32 kept, kept, k{half}; "
+        "xor.b32 high, high, kept; mov.b64 $0, {high, low}; }"
+    )
+
+
+def _philox_word_on_gpu(
+    assemble: Callable[..., Any], seed: Any, position: Any, low: Any, high: Any, lane: Any
+) -> Any:
+    # A step for each half of each round, with the lane left to the end: LLVM merges equal steps
+    # of elements that share a block, where it could not see into one long piece of assembly.
+    halves = position, (high.long() << 32) | (low.long() & LOW_WORD)
+    for number in range(ROUNDS):
+        halves = (
+            assemble(_half_round_ptx(number, 0), seed, *halves),
+            assemble(_half_round_ptx(number, 1), seed, *reversed(halves)),
+        )
+    return assemble(
+        "{ .reg .b32 w0, w1, w2, w3; .reg .pred chosen; "
+        "mov.b64 {w0, w1}, $1; mov.b64 {w2, w3}, $2; "
+        + "".join(
+            f"setp.eq.u32 chosen, $3, {n}; selp.b32 w0, w{n}, w0, chosen; " for n in (1, 2, 3)
+        )
+        + "mov.b32 $0, w0; }",
+        *halves,
+        lane,
+    )
+
 
 PHILOX_WORD = Intrinsic(
     _philox_word,
-    ptx=(
-        "{ .reg .b32 c0, c1, c2, c3, k0, k1, top; .reg .b64 first, second; .reg .pred chosen; "
-        "mov.b64 {k0, k1}, $1; mov.b64 {c0, c1}, $2; mov.b32 c2, $3; mov.b32 c3, $4; "
-        + _PTX_ROUND * ROUNDS
-        + "".join(
-            f"setp.eq.u32 chosen, $5, {lane}; selp.b32 c0, c{lane}, c0, chosen; "
-            for lane in (1, 2, 3)
-        )
-        + "mov.b32 $0, c0; }"
-    ),
+    ptx=_philox_word_on_gpu,
     cpp=f"""[](uint64_t seed, uint64_t position, uint32_t low, uint32_t high, int lane) {{
     uint32_t c[4] = {{uint32_t(position), uint32_t(position >> 32), low, high}};
     uint32_t k0 = seed, k1 = seed >> 32;
@@ -106,6 +127,16 @@ UNSIGNED_REMAINDER = Intrinsic(_unsigned_remainder, "rem.u64 $0, $1, $2;")
 # Naming the rounding keeps the GPU's compilers from merging or approximating these.
 PRODUCT = Intrinsic(lambda a, b: a * b, "mul.rn.TYPE $0, $1, $2;")
 MULTIPLY_ADD = Intrinsic(lambda a, b, c: a * b + c, "fma.rn.TYPE $0, $1, $2, $3;")
-SQUARE_ROOT = Intrinsic(lambda a: a.sqrt(), "sqrt.rn.TYPE $0, $1;")
 FAST_SINE = Intrinsic(lambda a: a.sin(), "sin.approx.f32 $0, $1;")
 FAST_COSINE = Intrinsic(lambda a: a.cos(), "cos.approx.f32 $0, $1;")
+
+# One Newton step gives sqrt.rn's result for zero and for numbers of ordinary size, without the
+# branch that sqrt.rn has for the others.
+SQUARE_ROOT = Intrinsic(
+    lambda a: a.sqrt(),
+    "{ .reg .f32 inverse, root, error; .reg .pred zero; "
+    "rsqrt.approx.ftz.f32 inverse, $1; mul.rn.f32 root, $1, inverse; "
+    "mul.rn.f32 inverse, inverse, 0.5; neg.f32 error, root; fma.rn.f32 error, error, root, $1; "
+    "fma.rn.f32 root, error, inverse, root; setp.eq.f32 zero, $1, 0.0; "
+    "selp.f32 $0, $1, root, zero; }",
+)

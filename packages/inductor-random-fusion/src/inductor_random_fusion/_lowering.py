@@ -78,6 +78,18 @@ class _Value:
         return self.to(torch.int64)
 
 
+def _assemble(text: str, *operands: _Value) -> _Value:
+    dtype = operands[-1].dtype
+    classes = [_REGISTER_CLASSES[operand.dtype] for operand in operands]
+    traced = ops.inline_asm_elementwise(
+        *(operand.traced for operand in operands),
+        asm=text,
+        constraints=",".join([f"={classes[-1]}", *classes]),
+        dtype=dtype,
+    )
+    return _Value(traced, dtype)
+
+
 class _KernelMachine:
     def __init__(self, reservation: Any, slot: Int) -> None:
         self._on_gpu = reservation.get_device().type == "cuda"
@@ -96,18 +108,14 @@ class _KernelMachine:
         return _Value(ops.where(condition.traced, chosen.traced, other.traced), chosen.dtype)
 
     def call(self, intrinsic: Intrinsic, *operands: _Value) -> _Value:
-        if not (self._on_gpu or intrinsic.cpp):
-            return intrinsic.plain(*operands)
-        dtype = operands[-1].dtype
-        ptx = intrinsic.ptx.replace("TYPE", f"f{dtype.itemsize * 8}")
-        classes = [_REGISTER_CLASSES[operand.dtype] for operand in operands]
-        traced = ops.inline_asm_elementwise(
-            *(operand.traced for operand in operands),
-            asm=ptx if self._on_gpu else intrinsic.cpp,
-            constraints=",".join([f"={classes[-1]}", *classes]),
-            dtype=dtype,
-        )
-        return _Value(traced, dtype)
+        if not self._on_gpu:
+            return (
+                _assemble(intrinsic.cpp, *operands) if intrinsic.cpp else intrinsic.plain(*operands)
+            )
+        if callable(intrinsic.ptx):
+            return intrinsic.ptx(_assemble, *operands)
+        bits = operands[-1].dtype.itemsize * 8
+        return _assemble(intrinsic.ptx.replace("TYPE", f"f{bits}"), *operands)
 
 
 def _pointwise(
@@ -151,7 +159,7 @@ def _staged(reservation: Any, slot: Int, size: Sequence[Int], recipe: Recipe) ->
         )
 
     members = [member_of_each_block(member) for member in range(per_block)]
-    padded = ir.TensorBox(ir.ConcatKernel.create(members, 1))
+    padded = _compat.concatenate(members, 1)
     return lowering.as_strided(padded, size, ir.FlexibleLayout.contiguous_strides(size))
 
 

@@ -130,11 +130,13 @@ def _dropout_scale(node: Node, request: Request) -> float:
 
 def _substitute_dropout(build: Builder, node: Node, mask: Node, scale: float) -> None:
     source = arguments(node)["input"]
+    factor = mask
     if example(source).is_floating_point():
-        source = build.convert(source, working_dtype(example(source).dtype))
-    kept = build.call(aten.mul.Tensor, source, mask)
-    results = kept if scale == 1 else build.call(aten.mul.Tensor, kept, scale), mask
-    results = tuple(map(build.conform, results, example(node)))  # type: ignore[assignment]
+        dtype = working_dtype(example(source).dtype)
+        source = build.convert(source, dtype)
+        factor = build.call(aten.mul.Tensor, build.convert(mask, dtype), scale)
+    kept = build.call(aten.mul.Tensor, source, factor)
+    results = tuple(map(build.conform, (kept, mask), example(node)))
     for user in list(node.users):
         if user.target is operator.getitem:
             user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]

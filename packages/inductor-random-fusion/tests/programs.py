@@ -60,7 +60,7 @@ ATEN_OPS = {
     "exponential_": (FLOATS, lambda x: x.exponential_(2.0)),
     "randperm": ([torch.int64], lambda x: torch.randperm(11, **_like(x))),
     "multinomial": ([torch.float32], lambda x: torch.multinomial(x.new_ones(3, 9), 4)),
-    "poisson": ([torch.float32], lambda x: torch.poisson(x)),
+    "poisson": ([torch.float32], lambda x: torch.poisson(x.contiguous())),
 }
 
 

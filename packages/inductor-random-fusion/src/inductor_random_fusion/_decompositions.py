@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from . import _compat
 from ._replacements import cpu_dropout_scale
 from ._requests import family, is_described
 
@@ -15,19 +16,25 @@ Table = Mapping[Any, Callable[..., Any]]
 _DERIVED = ("cauchy", "exponential", "geometric", "log_normal", "rrelu_with_noise")
 
 
-def without_random_ops(table: Table, keep_derived: bool) -> Table:
-    result = {}
-    for op, decompose in table.items():
-        name = family(op)
-        if keep_derived and name in _DERIVED:
-            result[op] = decompose
-        elif name == "rrelu_with_noise":
-            result[op] = functools.partial(_rrelu, decompose)
-        elif name == "native_dropout_backward":
-            result[op] = functools.partial(_dropout_backward, decompose)
-        elif not is_described(op):
-            result[op] = decompose
-    return result
+class WithoutRandomOps(dict[Any, Callable[..., Any]]):
+    """Adapts ``given``, or else Inductor's own table."""
+
+    def __init__(self, given: Table | None, keep_derived: bool) -> None:
+        self._made_from = given, keep_derived
+        for op, decompose in (_compat.select_decomp_table() if given is None else given).items():
+            name = family(op)
+            if keep_derived and name in _DERIVED:
+                self[op] = decompose
+            elif name == "rrelu_with_noise":
+                self[op] = functools.partial(_rrelu, decompose)
+            elif name == "native_dropout_backward":
+                self[op] = functools.partial(_dropout_backward, decompose)
+            elif not is_described(op):
+                self[op] = decompose
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The table is pickled into the graph cache's key, and its entries cannot be.
+        return type(self), self._made_from
 
 
 def _rrelu(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

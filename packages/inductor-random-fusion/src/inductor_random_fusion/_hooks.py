@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from . import _compat, _lowering  # noqa: F401 (registers the lowering)
 from ._alignment import guard_alignments
 from ._cpp import CPP_INTRINSICS
-from ._decompositions import without_random_ops
+from ._decompositions import WithoutRandomOps
 from ._partitioning import save_pinned_values
 from ._requests import uses_generator
 from ._rewrite import CHAINED, replace_random_ops
@@ -95,9 +95,8 @@ def _compile_fx(
 
 
 def _adapt(arguments: dict[str, Any], options: Options) -> None:
-    table = arguments["decompositions"]
-    arguments["decompositions"] = without_random_ops(
-        _compat.select_decomp_table() if table is None else table,
+    arguments["decompositions"] = WithoutRandomOps(
+        arguments["decompositions"],
         keep_derived=options.stream == "portable" and not _compat.inductor_config.fallback_random,
     )
     arguments["inner_compile"] = functools.partial(_lower_graph, arguments["inner_compile"])

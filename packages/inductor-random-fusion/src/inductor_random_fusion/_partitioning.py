@@ -15,6 +15,18 @@ def in_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def untagged_backward_nodes(graph: Graph) -> set[Node]:
+    """Tracing tags all of a joint graph's forward, but not a custom function's backward."""
+    found = set()
+    for node in reversed(graph.nodes):
+        tag = node.meta.get("partitioner_tag")
+        if tag == "is_forward":
+            return found
+        if tag is None:
+            found.add(node)
+    return set()
+
+
 def pin_to_phase(node: Node) -> None:
     """Run the node once, in the graph where eager runs it, even inside a checkpoint."""
     if in_backward(node):

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from . import _compat, _operators, _replacements
 from ._builder import Builder
 from ._eager import plan_eager
-from ._partitioning import first_tangent, in_backward, pin_to_phase
+from ._partitioning import first_tangent, in_backward, pin_to_phase, untagged_backward_nodes
 from ._plans import Declined, Plan, check_fusible
 from ._portable import plan_portable
 from ._requests import Request, arguments, describe, example, family, nested_draws, uses_generator
@@ -31,11 +31,13 @@ class _Step:
 
 def replace_random_ops(graph: Graph, options: Options) -> int:
     chains: defaultdict[tuple[torch.device, bool], list[_Step]] = defaultdict(list)
-    count = 0
+    count, untagged = 0, untagged_backward_nodes(graph)
     for node in list(graph.nodes):
         if not _is_new_draw(node):
             continue
         count += 1
+        if node in untagged:
+            node.meta["partitioner_tag"] = "is_backward"
         if family(node.target) == "native_dropout" and _replacements.substitute_constant_dropout(
             node
         ):

@@ -1,1 +1,9 @@
-"""Fused PyTorch kernels with no compile wait, on bytecode machines."""
+"""Fused PyTorch kernels with no compile wait, on bytecode machines.
+
+Use ``torch.compile(backend="dvm")``, ``enable()`` inside Inductor, or the ``fuse`` decorator.
+"""
+
+from ._report import report
+from ._routes.inductor import DvmGraphFusionPatch, disable, enable, is_enabled
+
+__all__ = ["DvmGraphFusionPatch", "disable", "enable", "is_enabled", "report"]

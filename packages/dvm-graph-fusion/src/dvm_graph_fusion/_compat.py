@@ -1,0 +1,103 @@
+"""Every private torch name that may differ between the supported versions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ._shared.patching import SUPPORTED_TORCH, MissingHookError, require
+
+
+def missing_hook(name: str) -> MissingHookError:
+    return MissingHookError(
+        f"torch {torch.__version__} has no {name}; the supported versions are {SUPPORTED_TORCH}"
+    )
+
+
+def without_tensor_modes() -> contextlib.AbstractContextManager[Any]:
+    return require("torch.utils._python_dispatch", "_disable_current_modes")()
+
+
+def reinterpret_tensor() -> Callable[..., torch.Tensor]:
+    """``(tensor, shape, strides, offset=0)``: the same memory, without autograd's view tracking."""
+    return require("torch", "_C._dynamo.guards._reinterpret_tensor")
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """``(shape, strides, dtype)``: ``empty_strided``, where it can be without the dispatcher."""
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return require("torch", f"_C._dynamo.guards._empty_strided_{device.type}")
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def current_raw_stream() -> Callable[[int], int]:
+    return require("torch", "_C._cuda_getCurrentRawStream")
+
+
+def statically_true(condition: Any) -> bool:
+    """Whether a condition on sizes always holds. Adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    return require("torch.fx.experimental.symbolic_shapes", "statically_known_true")(condition)
+
+
+def size_hint(size: Any) -> int:
+    """A size's value in the example that is being compiled, or a stand-in."""
+    if isinstance(size, int):
+        return size
+    return size.node.hint if size.node.hint is not None else 1024
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    fake = require("torch._subclasses.fake_tensor", "FakeTensor")
+    return type(tensor) in (fake, torch.Tensor, torch.nn.Parameter)
+
+
+def compile_with_aot_autograd(
+    graph: torch.fx.GraphModule,
+    inputs: Any,
+    compilers: dict[str, Callable[..., Any]],
+    cache_tag: str,
+) -> Any:
+    """Traces forward and backward. The compilers' results go into AOTAutograd's own cache."""
+    aot_autograd = require("torch._dynamo.backends.common", "aot_autograd")
+    cacheable = require("torch._functorch.aot_autograd", "SerializableAOTDispatchCompiler")
+    partition = require("torch._functorch.partitioners", "min_cut_rematerialization_partition")
+    backend = aot_autograd(
+        **{role: cacheable(object, compiler) for role, compiler in compilers.items()},
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    with _bundled_cache(cache_tag):
+        return backend(graph, inputs)
+
+
+def cache_bypass(reason: str) -> Exception:
+    return require("torch._functorch._aot_autograd.autograd_cache", "BypassAOTAutogradCache")(
+        reason
+    )
+
+
+@contextlib.contextmanager
+def _bundled_cache(tag: str) -> Iterator[None]:
+    functorch = require("torch._functorch.config")
+    # An entry is saved when its backward graph is compiled, which must be while this holds.
+    settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    tag = f"{torch.compiler.config.cache_key_tag}:{tag}"
+    with functorch.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        yield
+
+
+@functools.cache
+def flexible_layout_tag() -> Any:
+    return require("torch", "Tag.flexible_layout")
+
+
+def inductor_writes_cpp_wrapper() -> bool:
+    config = require("torch._inductor.config")
+    aot = require("torch._inductor.virtualized", "V").aot_compilation
+    return bool(config.cpp_wrapper) or aot is True

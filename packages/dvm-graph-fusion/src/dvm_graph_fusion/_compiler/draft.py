@@ -1,0 +1,248 @@
+"""A kernel under construction: pulls program values into one loop nest."""
+
+import copy
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .._ir.ops import HALVES, INTS, OPS, REDUCTIONS
+from .._ir.program import Program, Value
+from .._ir.sizes import Shape, Size, at_most, exact_quotient, product
+from . import indexing
+from .indexing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
+from .kernel import POSITION, Access, Kernel, Node, Store, result_is_int
+
+
+class Home(NamedTuple):
+    """Where a value is in memory."""
+
+    buffer: int
+    strides: Shape | None
+    """None for an argument, whose strides are known only at run time."""
+
+
+class Task(NamedTuple):
+    """Store ``value[index]`` at ``place`` in a buffer, for each point of a loop nest.
+
+    For a reduction, the loop nest and the index are those of its operand.
+    """
+
+    value: int
+    sizes: Shape
+    index: Index
+    buffer: int
+    place: Form
+    reduces: bool = False
+
+
+class DoesNotFitError(Exception):
+    """The task cannot join this kernel."""
+
+
+class NeedsBufferError(Exception):
+    """``value`` cannot be computed inline, and must be stored first."""
+
+    def __init__(self, value: int, cut: tuple[int, Size] | None = None) -> None:
+        self.value = value
+        self.cut = cut
+        """An axis and a position: cutting the loop nest there would do instead."""
+
+
+class Draft:
+    def __init__(
+        self, program: Program, homes: Mapping[int, Home], ready: Mapping[int, int], position: int
+    ) -> None:
+        self.program = program
+        self.homes = homes
+        self.ready = ready
+        """For each buffer, the position of the last kernel that writes it."""
+        self.position = position
+        self.sizes: list[Size] = []
+        """The size of each axis, outermost first."""
+        self.reduced: frozenset[int] = frozenset()
+        self.nodes: dict[Node, int] = {}
+        self.stores: list[Store] = []
+        self.known: dict[tuple[int, Index], int] = {}
+        self.inherited = 0
+        self.shares_work = False
+        """Whether the latest task used something that was here before it."""
+
+    def clone(self) -> "Draft":
+        clone = copy.copy(self)
+        for name in ("sizes", "nodes", "stores", "known"):
+            setattr(clone, name, copy.copy(getattr(self, name)))
+        clone.inherited, clone.shares_work = len(self.nodes), False
+        return clone
+
+    def kernel(self) -> Kernel:
+        return Kernel(tuple(self.sizes), self.reduced, tuple(self.nodes), tuple(self.stores))
+
+    def start(self, task: Task) -> None:
+        self.sizes = [size for size in task.sizes if size != 1]
+        self.add(task)
+
+    def add(self, task: Task) -> None:
+        while True:
+            try:
+                return self._store(self.aligned(task))
+            except AxisMustSplitError as split:
+                self._split_axis(split.axis, split.inner)
+
+    def aligned(self, task: Task) -> Task:
+        """The task over this kernel's axes: all of them, or those that are not reduced."""
+        axes, points = list(range(len(self.sizes))), product(task.sizes)
+        if points != product(self.sizes) and not task.reduces:
+            axes = [axis for axis in axes if axis not in self.reduced]
+        shape = tuple(self.sizes[axis] for axis in axes)
+        if points != product(shape):
+            raise DoesNotFitError
+        try:
+            forms = indexing.reshape(tuple(map(along, axes)), shape, task.sizes, self.sizes)
+        except NotAffineError:
+            raise DoesNotFitError from None
+        *index, place = indexing.substitute((*task.index, task.place), dict(enumerate(forms)))
+        return task._replace(sizes=tuple(self.sizes), index=tuple(index), place=place)
+
+    def _split_axis(self, axis: int, inner: Size) -> None:
+        outer = exact_quotient(self.sizes[axis], inner)
+        assert outer is not None
+        forms = {later: along(later + 1) for later in range(axis + 1, len(self.sizes))}
+        forms[axis] = Form(((axis, inner), (axis + 1, 1)))
+        self.sizes[axis : axis + 1] = outer, inner
+        self.reduced = indexing.axes_of(indexing.substitute(tuple(map(along, self.reduced)), forms))
+
+        def moved(access: Access) -> Access:
+            return access._replace(index=indexing.substitute(access.index, forms))
+
+        self.nodes = {
+            node._replace(attr=moved(node.attr)) if node.op == "load" else node: position
+            for node, position in self.nodes.items()
+        }
+        self.stores = [store._replace(access=moved(store.access)) for store in self.stores]
+        self.known = {
+            (value, indexing.substitute(index, forms)): node
+            for (value, index), node in self.known.items()
+        }
+
+    def _store(self, task: Task) -> None:
+        value = self.program.values[task.value]
+        if task.reduces:
+            reduced = indexing.axes_of([task.index[dim] for dim in value.attr])
+            if self.reduced and reduced != self.reduced:
+                raise DoesNotFitError
+            operand = self._pull(value.args[0], task.index)
+            self.reduced = reduced
+            node = self._node(Node(value.op, (operand,), value.dtype in INTS))
+            self.known[task.value, indexing.broadcast(task.index, value.shape)] = node
+        else:
+            node = self._pull(task.value, task.index)
+        self.stores.append(Store(node, Access(task.buffer, value.dtype, (task.place,))))
+
+    def _pull(self, position: int, index: Index) -> int:
+        """The node that holds one element of a value."""
+        node = self.known.get((position, index))
+        if node is None:
+            node = self.known[position, index] = self._compute(position, index)
+        elif node < self.inherited and self._is_substantial(position, index):
+            self.shares_work = True
+        return node
+
+    def _is_substantial(self, position: int, index: Index) -> bool:
+        """Sharing a constant, or a broadcast weight, is no reason to share a kernel."""
+        missing = set(range(len(self.sizes))) - indexing.axes_of(index)
+        is_constant = self.program.values[position].op in ("constant", "size", "scalar")
+        return not is_constant and missing <= self.reduced
+
+    def _compute(self, position: int, index: Index) -> int:
+        value = self.program.values[position]
+        is_int = value.dtype in INTS
+        if (home := self.homes.get(position)) is not None:
+            if self.ready.get(home.buffer, -1) >= self.position:
+                raise DoesNotFitError
+            place = index if home.strides is None else (combine(index, home.strides),)
+            return self._node(Node("load", (), is_int, Access(home.buffer, value.dtype, place)))
+        assert value.op not in REDUCTIONS, "a reduction has a home before it is used"
+        match value.op:
+            case "constant" | "size" | "scalar":
+                return self._node(Node(value.op, (), is_int, value.attr[0]))
+            case "iota":
+                return self._node(Node("load", (), False, Access(-1, POSITION, index)))
+            case "cat":
+                return self._pull(*self._part(position, index))
+            case "cast":
+                source = self.program.values[value.args[0]].dtype
+                return self._cast(self._pull(value.args[0], index), source, value.dtype)
+        if value.op in OPS:
+            return self._elementwise(value, index)
+        try:
+            source_index = self._through_view(value, index)
+        except NotAffineError:
+            raise NeedsBufferError(position) from None
+        return self._pull(value.args[0], source_index)
+
+    def _through_view(self, view: Value, index: Index) -> Index:
+        shape = self.program.values[view.args[0]].shape
+        if view.op == "reshape":
+            return indexing.reshape(index, view.shape, shape, self.sizes)
+        if view.op == "expand":
+            return indexing.broadcast(index, shape)
+        if view.op == "permute":
+            return tuple(index[view.attr.index(dim)] for dim in range(len(shape)))
+        dim, start, step = view.attr
+        return (*index[:dim], combine([index[dim]], [step], start), *index[dim + 1 :])
+
+    def _part(self, position: int, index: Index) -> tuple[int, Index]:
+        """The one operand of a cat that the loop nest reads, and the index into it."""
+        cat = self.program.values[position]
+        (dim,) = cat.attr
+        form, cut = index[dim], None
+        start: Size = 0
+        for part in cat.args:
+            shape = self.program.values[part].shape
+            end = start + shape[dim]
+            if at_most(start, form.offset):
+                if at_most(indexing.last_position(form, self.sizes) + 1, end):
+                    inside = ORIGIN if shape[dim] == 1 else combine([form], [1], 0 - start)
+                    return part, (*index[:dim], inside, *index[dim + 1 :])
+                cut = self._cut_at(form, end) or cut
+            start = end
+        raise NeedsBufferError(position, cut)
+
+    def _cut_at(self, form: Form, boundary: Size) -> tuple[int, Size] | None:
+        for axis, coefficient in form.terms:
+            at, size = exact_quotient(boundary - form.offset, coefficient), self.sizes[axis]
+            if at is not None and at not in (0, size) and at_most(0, at) and at_most(at, size):
+                return axis, at
+        return None
+
+    def _elementwise(self, value: Value, index: Index) -> int:
+        operands = [self.program.values[arg] for arg in value.args]
+        args = [
+            self._pull(arg, indexing.broadcast(index, operand.shape))
+            for arg, operand in zip(value.args, operands, strict=True)
+        ]
+        on_ints = operands[-1].dtype in INTS
+        if value.op == "where" and on_ints:
+            args[0] = self._apply("to_int64", False, args[0])
+        node = self._apply(value.op, on_ints, *args)
+        # int32 is computed in 64 bits, so overflow must wrap here.
+        return self._apply("to_int32", True, node) if value.dtype == "int32" else node
+
+    def _cast(self, node: int, source: str, target: str) -> int:
+        from_int = source in INTS
+        if target == "bool":
+            zero = self._node(Node("constant", (), from_int, "0"))
+            return self._apply("ne", from_int, node, zero)
+        if target in INTS:
+            is_free = from_int and target == "int64"
+            return node if is_free else self._apply(f"to_{target}", from_int, node)
+        if from_int:
+            node = self._apply("to_float32", True, node)
+        if target in HALVES and source != "bool":
+            return self._apply(f"round_{target}", False, node)
+        return node
+
+    def _apply(self, op: str, on_ints: bool, *args: int) -> int:
+        return self._node(Node(op, args, result_is_int(op, on_ints)))
+
+    def _node(self, node: Node) -> int:
+        return self.nodes.setdefault(node, len(self.nodes))

@@ -1,0 +1,144 @@
+"""A kernel: one loop nest over scalar operations, for any value of the sizes."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._ir.ops import INTS, OPS, REDUCTIONS
+from .._ir.sizes import Shape, Size, argument, contiguous_strides, product
+from .indexing import Form, Index, along, axes_of, combine
+
+# The planner appends the number of parts of a split reduction to the arguments.
+SPLITS = argument(-1)
+
+POSITION = "position"
+"""The dtype of an access that reads no memory and yields its own offset."""
+
+
+class Access(NamedTuple):
+    """A place in a buffer.
+
+    An argument's strides are known only when it is passed, so ``index`` has a form for each of
+    its dims. For a buffer that we allocate it is one form: the offset in elements.
+    """
+
+    buffer: int
+    dtype: str
+    index: Index
+    split_stride: Size = 0
+
+
+class Node(NamedTuple):
+    """``op`` is an elementwise op, a reduction, or one of these, with its ``attr``:
+
+    load (an ``Access``), constant (the number as text), size (a ``Size``), scalar (a position).
+    """
+
+    op: str
+    args: tuple[int, ...]
+    is_int: bool
+    attr: Any = None
+
+
+class Store(NamedTuple):
+    node: int
+    access: Access
+    donor: int | None = None
+    """A buffer whose memory this store may overwrite, once the kernel has read it."""
+
+
+class Buffer(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: str
+
+
+def result_is_int(op: str, operand_is_int: bool) -> bool:
+    result = OPS[op].result
+    return operand_is_int if result is None else result in INTS
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    sizes: Shape
+    reduced: frozenset[int]
+    nodes: tuple[Node, ...]
+    stores: tuple[Store, ...]
+
+    @functools.cached_property
+    def wide(self) -> tuple[bool, ...]:
+        """For each node, whether it varies along the reduced axes (any axis, if there is none)."""
+        wide: list[bool] = []
+        for node in self.nodes:
+            if node.op == "load":
+                wide.append(self.is_wide(node.attr))
+            else:
+                wide.append(node.op not in REDUCTIONS and any(wide[arg] for arg in node.args))
+        return tuple(wide)
+
+    def is_wide(self, access: Access) -> bool:
+        return not self.reduced or bool(axes_of(access.index) & self.reduced)
+
+    @functools.cached_property
+    def depth(self) -> tuple[int, ...]:
+        """For each node, how many reductions in a row it waits for."""
+        depth: list[int] = []
+        for node in self.nodes:
+            waits = max((depth[arg] for arg in node.args), default=0)
+            depth.append(waits + (node.op in REDUCTIONS))
+        return tuple(depth)
+
+    @functools.cached_property
+    def single_pass(self) -> bool:
+        """Whether no result of a reduction is broadcast back along the reduced axes."""
+        late = [store.node for store in self.stores if self.is_wide(store.access)]
+        late += [node.args[0] for node in self.nodes if node.op in REDUCTIONS]
+        return not any(self.depth[node] for node in late)
+
+    @functools.cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        """The stores, then the loads: the operands of the bytecode, in order."""
+        loads = [node.attr for node in self.nodes if node.op == "load"]
+        return (*(store.access for store in self.stores), *loads)
+
+    def pruned(self, stores: tuple[Store, ...]) -> "Kernel":
+        """The kernel with just these stores and the nodes that they need."""
+        live = {store.node for store in stores}
+        for position in reversed(range(len(self.nodes))):
+            if position in live:
+                live.update(self.nodes[position].args)
+        moved = {old: new for new, old in enumerate(sorted(live))}
+        nodes = tuple(
+            self.nodes[old]._replace(args=tuple(moved[arg] for arg in self.nodes[old].args))
+            for old in moved
+        )
+        stores = tuple(store._replace(node=moved[store.node]) for store in stores)
+        return Kernel(self.sizes, self.reduced, nodes, stores)
+
+    def split(self, first_buffer: int) -> tuple["Kernel", "Kernel", list[Buffer]]:
+        """A single-pass kernel as two: one writes partial results, the other joins them."""
+        kept = [axis for axis in range(len(self.sizes)) if axis not in self.reduced]
+        shape = tuple(self.sizes[axis] for axis in kept)
+        place = combine([along(axis) for axis in kept], contiguous_strides(shape))
+        count, part_axis = product(shape), min(self.reduced)
+        part = combine([place, Form(((part_axis, count),))], [1, 1])
+
+        buffers: list[Buffer] = []
+        partial_stores = [store for store in self.stores if self.is_wide(store.access)]
+        loads: list[Node] = []
+        joining = list(self.nodes)
+        shift = sum(node.op in REDUCTIONS for node in self.nodes)
+        for position, node in enumerate(self.nodes):
+            joining[position] = node._replace(args=tuple(arg + shift for arg in node.args))
+            if node.op in REDUCTIONS:
+                buffer, dtype = first_buffer + len(buffers), "int64" if node.is_int else "float32"
+                buffers.append(Buffer((SPLITS * count,), (1,), dtype))
+                partial_stores.append(Store(position, Access(buffer, dtype, (place,), count)))
+                joining[position] = node._replace(args=(len(loads),))
+                loads.append(Node("load", (), node.is_int, Access(buffer, dtype, (part,))))
+
+        sizes = [1 if axis in self.reduced else size for axis, size in enumerate(self.sizes)]
+        sizes[part_axis] = SPLITS
+        final = [s._replace(node=s.node + shift) for s in self.stores if not self.is_wide(s.access)]
+        second = Kernel(tuple(sizes), self.reduced, (*loads, *joining), ())
+        return self.pruned(tuple(partial_stores)), second.pruned(tuple(final)), buffers

@@ -1,0 +1,113 @@
+"""Puts a kernel's nodes in the order in which a machine runs them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._ir.ops import OPS, REDUCTIONS
+from .kernel import Kernel, Node
+
+CONSTANTS = ("constant", "size", "scalar")
+
+_COMPOUNDS = {op.fuses: op.name for op in OPS.values() if op.fuses}
+
+
+class Step(NamedTuple):
+    """``subject`` is a node; for a store, the store's number."""
+
+    action: str  # compute, store, fold, finish, loop or end
+    subject: int = -1
+
+
+def with_compounds(kernel: Kernel) -> Kernel:
+    """Joins pairs of ops that one instruction can do. Loads and stores keep their order."""
+    nodes = list(kernel.nodes)
+    uses = Counter(arg for node in nodes for arg in node.args)
+    uses.update(store.node for store in kernel.stores)
+    for position, node in enumerate(nodes):
+        if len(node.args) != 2 or node.is_int:
+            continue
+        for inner, other in (node.args, node.args[::-1]):
+            compound = _COMPOUNDS.get((nodes[inner].op, node.op))
+            if compound and uses[inner] == 1 and kernel.wide[inner] == kernel.wide[position]:
+                nodes[position] = Node(compound, (*nodes[inner].args, other), False)
+                break
+    return replace(kernel, nodes=tuple(nodes)).pruned(kernel.stores)
+
+
+def listing(kernel: Kernel, looped: bool) -> list[Step]:
+    """A looped listing walks the reduced axes once for each reduction that waits for another."""
+    stores = range(len(kernel.stores))
+    if not looped:
+        return _block(kernel, range(len(kernel.nodes)), stores, finish=True)
+
+    wide_stores = [number for number in stores if kernel.is_wide(kernel.stores[number].access)]
+    stored = [kernel.stores[number].node for number in wide_stores]
+    passes = max([*kernel.depth, *(kernel.depth[node] + 1 for node in stored)])
+    steps: list[Step] = []
+    done: set[int] = set()
+    for current in range(1, passes + 1):
+        reductions = [
+            position
+            for position, node in enumerate(kernel.nodes)
+            if node.op in REDUCTIONS and kernel.depth[position] == current
+        ]
+        # Stores wait for the last pass, since one may overwrite what the others read.
+        is_last = current == passes
+        needed = _needed(kernel, reductions + stored * is_last, done)
+        inside = [node for node in needed if kernel.wide[node] or node in reductions]
+        steps += _block(kernel, [node for node in needed if node not in inside], ())
+        steps += [Step("loop"), *_block(kernel, inside, wide_stores * is_last), Step("end")]
+        steps += [Step("finish", node) for node in reductions]
+        done.update(node for node in needed if not kernel.wide[node])
+    narrow_stores = [number for number in stores if number not in wide_stores]
+    rest = _needed(kernel, [kernel.stores[number].node for number in narrow_stores], done)
+    return steps + _block(kernel, rest, narrow_stores)
+
+
+def longest_listing(kernel: Kernel) -> int:
+    return len(listing(kernel, looped=bool(kernel.reduced)))
+
+
+def _needed(kernel: Kernel, roots: list[int], done: set[int]) -> list[int]:
+    needed: set[int] = set()
+    while roots:
+        node = roots[-1]
+        roots = roots[:-1]
+        if node not in needed and node not in done:
+            needed.add(node)
+            roots += kernel.nodes[node].args
+    return sorted(needed)
+
+
+def _block(
+    kernel: Kernel, nodes: Iterable[int], stores: Iterable[int], finish: bool = False
+) -> list[Step]:
+    """The nodes in order, with each store as early as it may run."""
+    computed = [node for node in nodes if kernel.nodes[node].op not in CONSTANTS]
+    after: dict[int, list[Step]] = {}
+    for number in stores:
+        store = kernel.stores[number]
+        # The CPU machine loads by reference, so an overwritten load must have no readers left.
+        donated = {
+            position
+            for position, node in enumerate(kernel.nodes)
+            if node.op == "load" and node.attr.buffer == store.donor
+        }
+        waits_for = [
+            node
+            for node in computed
+            if node == store.node or node in donated or donated & set(kernel.nodes[node].args)
+        ]
+        steps = after.setdefault(max(waits_for, default=-1), [])
+        steps.insert(len(steps) if donated else 0, Step("store", number))
+
+    ordered = after.get(-1, [])
+    for node in computed:
+        if kernel.nodes[node].op in REDUCTIONS:
+            ordered += [Step("fold", node)] + [Step("finish", node)] * finish
+        else:
+            ordered.append(Step("compute", node))
+        ordered += after.get(node, [])
+    return ordered

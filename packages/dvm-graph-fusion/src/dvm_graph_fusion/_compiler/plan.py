@@ -1,0 +1,212 @@
+"""Plans a schedule for real shapes: what to allocate, and the bytecode of each kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._ir.ops import ITEM_SIZES
+from .._ir.sizes import evaluate, evaluate_all
+from . import bytecode
+from .assemble import Code, Style, assemble
+from .bytecode import MAX_AXES, Kind
+from .geometry import Axis, Geometry, arrange
+from .kernel import Buffer, Kernel
+from .schedule import Schedule
+from .tiling import Tiler, Tiling, Workload
+
+_KINDS = {kind.name.lower(): int(kind) for kind in Kind}
+_NO_OPERANDS = bytes(bytecode.OPERAND.size * bytecode.MAX_OPERANDS)
+_DERIVED = bytes(bytecode.DERIVED_BYTES)
+
+
+class UnplannableError(Exception):
+    """The machines cannot run these shapes; the reference interpreter can."""
+
+
+class Allocation(NamedTuple):
+    buffer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    donor: int
+    """The argument whose memory to use, or -1."""
+
+    def is_donor_itself(self, args: Sequence[Any]) -> bool:
+        donor = args[self.donor]
+        return self.donor >= 0 and (donor.shape, donor.stride()) == (self.shape, self.strides)
+
+
+class Launch(NamedTuple):
+    bytecode: bytes
+    geometry: Geometry
+    tiling: Tiling
+    code: Code
+
+    def __str__(self) -> str:
+        mode, lane, rows, loops, _ = self.geometry
+        tile = f"{self.tiling.rows} x {self.tiling.lanes * self.tiling.style.elements}"
+        lines = [f"{mode.name.lower()} mode, tiles of {tile}, {self.tiling.splits} part(s)"]
+        for name, axes in (("lanes", [lane]), ("rows", rows), ("reduced", loops)):
+            lines += [f"{name} {axis.size}, operand strides {axis.strides}" for axis in axes]
+        return "\n".join([*lines, str(self.code)])
+
+
+class Plan(NamedTuple):
+    allocations: list[Allocation]
+    launches: list[Launch]
+
+
+class Planner:
+    def __init__(self, schedule: Schedule, tiler: Tiler) -> None:
+        self.schedule = schedule
+        self.tiler = tiler
+        self.spare_buffer = max([*schedule.buffers, *schedule.outputs]) + 1
+        self._codes: dict[tuple[Kernel, Style], Code] = {}
+        self._splits: dict[Kernel, tuple[Kernel, Kernel, dict[int, Buffer]]] = {}
+
+    def plan(self, args: Sequence[Any]) -> Plan:
+        """``args`` are the region's arguments, then its matrix products."""
+        strides = [arg.stride() if isinstance(arg, torch.Tensor) else () for arg in args]
+        donors: dict[int, int] = {}
+        plan = Plan([], [])
+        for kernel in self.schedule.kernels:
+            geometry, offsets = _locate(kernel, args, strides)
+            donors |= self._donors(kernel, geometry, offsets, args)
+            tiling = self._tile(kernel, geometry, kernel.single_pass)
+            if tiling.splits == 1:
+                plan.launches.append(self._encode(kernel, geometry, offsets, tiling, args))
+            else:
+                self._plan_split(kernel, args, strides, plan)
+        for number, buffer in self.schedule.buffers.items():
+            allocation = _allocation(number, buffer, args, donors.get(number, -1))
+            # A target is copied to afterwards, which is safe only if that changes nothing.
+            if allocation.donor in self.schedule.targets and not allocation.is_donor_itself(args):
+                allocation = allocation._replace(donor=-1)
+            plan.allocations.append(allocation)
+        return plan
+
+    def _plan_split(
+        self, kernel: Kernel, args: Sequence[Any], strides: list[tuple[int, ...]], plan: Plan
+    ) -> None:
+        if kernel not in self._splits:
+            position = self.schedule.kernels.index(kernel)
+            first_buffer = self.spare_buffer + bytecode.MAX_OPERANDS * position
+            first, second, buffers = kernel.split(first_buffer)
+            self._splits[kernel] = first, second, dict(enumerate(buffers, first_buffer))
+        first, second, partials = self._splits[kernel]
+        geometry, offsets = _locate(first, args, strides)
+        tiling = self._tile(first, geometry, may_split=True)
+        args = [*args, tiling.splits]
+        plan.allocations.extend(_allocation(n, b, args, -1) for n, b in partials.items())
+        plan.launches.append(self._encode(first, geometry, offsets, tiling, args))
+        geometry, offsets = _locate(second, args, strides)
+        tiling = self._tile(second, geometry, may_split=False)
+        plan.launches.append(self._encode(second, geometry, offsets, tiling, args))
+
+    def _code(self, kernel: Kernel, style: Style) -> Code:
+        code = self._codes.get((kernel, style))
+        if code is None:
+            code = self._codes[kernel, style] = assemble(kernel, style)
+        return code
+
+    def _tile(self, kernel: Kernel, geometry: Geometry, may_split: bool) -> Tiling:
+        sizes = [ITEM_SIZES.get(access.dtype, 1) for access in kernel.accesses]
+        return self.tiler(
+            Workload(
+                geometry, sizes, kernel.single_pass, may_split, lambda s: self._code(kernel, s)
+            )
+        )
+
+    def _donors(
+        self, kernel: Kernel, geometry: Geometry, offsets: list[int], args: Sequence[Any]
+    ) -> dict[int, int]:
+        """The stores that land, element for element, on what is loaded from their donor."""
+        donors = {}
+        axes = (geometry.lane, *geometry.rows, *geometry.loops)
+        for store, (_, access, donor) in enumerate(kernel.stores):
+            if donor is not None:
+                load = [place.buffer for place in kernel.accesses].index(donor)
+                if (
+                    offsets[load] == offsets[store]
+                    and all(axis.strides[load] == axis.strides[store] for axis in axes)
+                    and args[donor].numel() == math.prod(axis.size for axis in axes)
+                ):
+                    donors[access.buffer] = donor
+        return donors
+
+    def _encode(
+        self,
+        kernel: Kernel,
+        geometry: Geometry,
+        offsets: list[int],
+        tiling: Tiling,
+        args: Sequence[Any],
+    ) -> Launch:
+        outer = geometry.rows + geometry.loops
+        padding = [0] * (MAX_AXES - len(outer))
+        header = bytecode.HEADER.pack(
+            geometry.mode,
+            len(geometry.rows),
+            len(outer),
+            tiling.lanes,
+            tiling.rows,
+            tiling.splits,
+            tiling.style.elements,
+            tiling.vector,
+            tiling.grain,
+            len(offsets),
+            geometry.lane.size,
+            *[axis.size for axis in outer],
+            *padding,
+        )
+        columns = zip(geometry.lane.strides, *[axis.strides for axis in outer], strict=True)
+        operands = b"".join(
+            [
+                bytecode.OPERAND.pack(
+                    offset,
+                    access.buffer,
+                    _KINDS[access.dtype],
+                    evaluate(access.split_stride, args),
+                    *strides,
+                    *padding,
+                )
+                for access, offset, strides in zip(kernel.accesses, offsets, columns, strict=True)
+            ]
+        )
+        code = self._code(kernel, tiling.style)
+        parts = (header, _DERIVED, operands, _NO_OPERANDS[len(operands) :], code.encode(args))
+        return Launch(b"".join(parts), geometry, tiling, code)
+
+
+def _allocation(number: int, buffer: Buffer, args: Sequence[Any], donor: int) -> Allocation:
+    shape, strides = evaluate_all(buffer.shape, args), evaluate_all(buffer.strides, args)
+    return Allocation(number, shape, strides, getattr(torch, buffer.dtype), donor)
+
+
+def _locate(
+    kernel: Kernel, args: Sequence[Any], tensor_strides: list[tuple[int, ...]]
+) -> tuple[Geometry, list[int]]:
+    """The kernel's loop nest, and each operand's first element."""
+    sizes = evaluate_all(kernel.sizes, args)
+    if min(sizes, default=1) < 1:
+        raise UnplannableError("a size is zero")
+    offsets, columns = [], []
+    for access in kernel.accesses:
+        is_argument = 0 <= access.buffer < len(tensor_strides)
+        strides, offset = [0] * len(sizes), 0
+        dim_strides = tensor_strides[access.buffer] if is_argument else (1,)
+        for (terms, start), stride in zip(access.index, dim_strides, strict=True):
+            offset += stride * (start if type(start) is int else evaluate(start, args))
+            for axis, step in terms:
+                strides[axis] += stride * (step if type(step) is int else evaluate(step, args))
+        offsets.append(offset)
+        columns.append(strides)
+    axes = list(map(Axis, sizes, zip(*columns, strict=True)))
+    geometry = arrange(axes, kernel.reduced, len(offsets), kernel.single_pass)
+    if len(geometry.rows) + len(geometry.loops) > MAX_AXES:
+        raise UnplannableError(f"more than {MAX_AXES + 1} axes cannot be merged")
+    if max(math.prod(a.size for a in group) for group in (geometry.rows, geometry.loops)) >= 2**31:
+        raise UnplannableError("2^31 rows or more")
+    return geometry, offsets

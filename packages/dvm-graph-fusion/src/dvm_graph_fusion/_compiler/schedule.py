@@ -1,0 +1,285 @@
+"""Cuts a program into as few kernels as it can, for any value of the sizes.
+
+Each value that may have to reach memory is a task. A task joins a recent kernel if it shares work
+with it, and otherwise starts a new one. A temporary that no kernel loads is never written.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from .._ir.ops import HALVES, ITEM_SIZES, OPS, REDUCTIONS
+from .._ir.program import Program, Value
+from .._ir.sizes import Shape, Size, contiguous_strides, product
+from . import indexing
+from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
+from .draft import DoesNotFitError, Draft, Home, NeedsBufferError, Task
+from .indexing import ORIGIN, Form, Index, along, combine
+from .kernel import Buffer, Kernel, Store
+from .listing import longest_listing
+
+RECENT_KERNELS = 6
+# A value is computed inline only while its expression stays this small.
+MAX_INLINE_VALUES = 48
+MAX_INLINE_LOADS = 12
+# Reductions longer than this are worth spreading over many threads when there are few of them.
+LONG_ROW = 1 << 17
+FEW_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Buffers are numbered: the arguments, the matrix products, then ``buffers``."""
+
+    products: tuple[tuple[int, ...], ...]
+    """For each product, the positions of its arguments."""
+    buffers: dict[int, Buffer]
+    kernels: tuple[Kernel, ...]
+    outputs: tuple[int, ...]
+    targets: frozenset[int]
+    """Arguments that the caller overwrites with an output."""
+
+
+def schedule(program: Program) -> Schedule:
+    return _Scheduler(program).run()
+
+
+class _Scheduler:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.values = program.values
+        self.homes: dict[int, Home] = {}
+        self.ready: dict[int, int] = {}
+        self.buffers: dict[int, Buffer] = {}
+        self.drafts: list[Draft] = []
+        self.products: list[tuple[int, ...]] = []
+        for position, value in enumerate(self.values):
+            if value.op == "tensor":
+                self.homes[position] = Home(value.attr[0], None)
+            elif value.op == "matmul":
+                self.homes[position] = Home(len(program.arguments) + len(self.products), None)
+                self.products.append(tuple(self.values[arg].attr[0] for arg in value.args))
+        self.first_buffer = len(program.arguments) + len(self.products)
+
+    def run(self) -> Schedule:
+        wanted: dict[int, list[int]] = {}
+        for number, output in enumerate(self.program.outputs):
+            wanted.setdefault(output.value, []).append(number)
+        kept = _worth_keeping(self.program)
+        outputs: dict[int, int] = {}
+        for position, value in enumerate(self.values):
+            for number in wanted.get(position, ()):
+                strides = self.program.outputs[number].strides
+                is_product = value.op == "matmul" and strides == contiguous_strides(value.shape)
+                if is_product and self.homes[position].buffer not in outputs.values():
+                    outputs[number] = self.homes[position].buffer
+                else:
+                    outputs[number] = self._materialize(position, strides)
+            if position in kept and position not in self.homes:
+                self._materialize(position, contiguous_strides(value.shape))
+
+        output_buffers = tuple(outputs[number] for number in range(len(outputs)))
+        kernels = self._finished_kernels(set(output_buffers))
+        written = {store.access.buffer for kernel in kernels for store in kernel.stores}
+        buffers = {number: self.buffers[number] for number in sorted(written)}
+        kernels = self._with_donors(kernels, output_buffers)
+        targets = frozenset(o.target for o in self.program.outputs if o.target is not None)
+        return Schedule(tuple(self.products), buffers, tuple(kernels), output_buffers, targets)
+
+    def _materialize(self, position: int, strides: Shape, piecewise: bool = False) -> int:
+        value = self.values[position]
+        buffer = self.first_buffer + len(self.buffers)
+        self.buffers[buffer] = Buffer(value.shape, strides, value.dtype)
+        tasks = self._tasks(position, strides, buffer, piecewise)
+        while tasks:
+            tasks = self._place(tasks[0]) + tasks[1:]
+        self.homes.setdefault(position, Home(buffer, strides))
+        return buffer
+
+    def _tasks(self, position: int, strides: Shape, buffer: int, piecewise: bool) -> list[Task]:
+        """``piecewise`` stores a cat's or a reshape's operands, which never needs that value."""
+
+        def task(source: int, source_strides: Shape, offset: Size = 0) -> Task:
+            shape = self.values[source].shape
+            index = _identity(shape)
+            return Task(source, shape, index, buffer, combine(index, source_strides, offset))
+
+        value = self.values[position]
+        if value.op in REDUCTIONS and position not in self.homes:
+            shape = self.values[value.args[0]].shape
+            place = combine(_identity(value.shape), strides)
+            return [Task(position, shape, _identity(shape), buffer, place, reduces=True)]
+        if value.op == "cat":
+            (dim,) = value.attr
+            tasks = []
+            start: Size = 0
+            for part in value.args:
+                tasks.append(task(part, strides, start * strides[dim]))
+                start = start + self.values[part].shape[dim]
+            return tasks
+        if piecewise:
+            return [task(value.args[0], contiguous_strides(self.values[value.args[0]].shape))]
+        return [task(position, strides)]
+
+    def _place(self, task: Task) -> list[Task]:
+        """Put a task into a kernel, or return what must be placed instead."""
+        for old in reversed(self.drafts[-RECENT_KERNELS:]):
+            draft = old.clone()
+            try:
+                draft.add(task)
+            except (DoesNotFitError, NeedsBufferError):
+                continue
+            same_buffer = any(store.access.buffer == task.buffer for store in old.stores)
+            kernel = draft.kernel()
+            if (draft.shares_work or same_buffer) and _passes_pay(kernel) and _fits(kernel):
+                self.drafts[draft.position] = draft
+                self.ready[task.buffer] = max(self.ready.get(task.buffer, 0), draft.position)
+                return []
+        draft = Draft(self.program, self.homes, self.ready, len(self.drafts))
+        try:
+            draft.start(task)
+        except NeedsBufferError as need:
+            if need.cut is not None and not task.reduces:
+                return _cut(draft.aligned(task), *need.cut)
+            self._materialize(need.value, contiguous_strides(self.values[need.value].shape), True)
+            return [task]
+        if not _fits(draft.kernel()):
+            # Views can make one small expression read its values at many places.
+            inner = {v for v, _ in draft.known if v != task.value and v not in self.homes}
+            steps = sorted(v for v in inner if self.values[v].op in (*OPS, "cast"))
+            middle = steps[len(steps) // 2]
+            self._materialize(middle, contiguous_strides(self.values[middle].shape))
+            return [task]
+        self.drafts.append(draft)
+        self.ready[task.buffer] = draft.position
+        return []
+
+    def _finished_kernels(self, needed: set[int]) -> list[Kernel]:
+        kernels = []
+        for draft in reversed(self.drafts):
+            kernel = draft.kernel()
+            stores = [_unrounded(kernel, s) for s in kernel.stores if s.access.buffer in needed]
+            if stores:
+                kernel = kernel.pruned(tuple(stores))
+                if not any(node.op in REDUCTIONS for node in kernel.nodes):
+                    kernel = replace(kernel, reduced=frozenset())
+                needed.update(access.buffer for access in kernel.accesses)
+                kernels.append(kernel)
+        return kernels[::-1]
+
+    def _with_donors(self, kernels: list[Kernel], outputs: tuple[int, ...]) -> list[Kernel]:
+        """Pair stores with dead buffers that their kernel reads once, and no later one reads."""
+        targets = {
+            buffer: output.target
+            for buffer, output in zip(outputs, self.program.outputs, strict=True)
+            if output.target is not None
+        }
+        products = range(len(self.program.arguments), self.first_buffer)
+        dead = {*self.program.donated, *products} - set(outputs)
+        last_reader = {a.buffer: kernel for kernel in kernels for a in kernel.accesses}
+        writers = Counter(store.access.buffer for kernel in kernels for store in kernel.stores)
+
+        def with_donors(kernel: Kernel) -> Kernel:
+            loads = [node.attr for node in kernel.nodes if node.op == "load"]
+            reads = Counter(load.buffer for load in loads)
+            free = [a for a in loads if reads[a.buffer] == 1 and last_reader[a.buffer] is kernel]
+            stores = []
+            for store in kernel.stores:
+                place = store.access
+                allowed = {targets[place.buffer]} if place.buffer in targets else dead
+                fitting = [
+                    load
+                    for load in free
+                    if load.buffer in allowed
+                    and load.dtype == place.dtype
+                    and len(indexing.axes_of(load.index)) == len(kernel.sizes)
+                ]
+                if fitting and writers[place.buffer] == 1 and kernel.is_wide(place):
+                    free.remove(fitting[0])
+                    store = store._replace(donor=fitting[0].buffer)
+                stores.append(store)
+            return replace(kernel, stores=tuple(stores))
+
+        return [with_donors(kernel) for kernel in kernels]
+
+
+def _identity(shape: Shape) -> Index:
+    return tuple(ORIGIN if size == 1 else along(dim) for dim, size in enumerate(shape))
+
+
+def _cut(task: Task, axis: int, at: Size) -> list[Task]:
+    pieces = []
+    for start, size in ((0, at), (at, task.sizes[axis] - at)):
+        forms = {axis: Form(((axis, 1),), start)}
+        *index, place = indexing.substitute((*task.index, task.place), forms)
+        sizes = (*task.sizes[:axis], size, *task.sizes[axis + 1 :])
+        pieces.append(task._replace(sizes=sizes, index=tuple(index), place=place))
+    return pieces
+
+
+def _unrounded(kernel: Kernel, store: Store) -> Store:
+    """A 16-bit store rounds by itself."""
+    node = kernel.nodes[store.node]
+    if store.access.dtype in HALVES and node.op == f"round_{store.access.dtype}":
+        return store._replace(node=node.args[0])
+    return store
+
+
+def _fits(kernel: Kernel) -> bool:
+    constants = sum(node.op in ("constant", "size", "scalar") for node in kernel.nodes)
+    reductions = sum(node.op in REDUCTIONS for node in kernel.nodes)
+    return (
+        longest_listing(kernel) <= MAX_INSTRUCTIONS
+        and len(kernel.accesses) + reductions <= MAX_OPERANDS
+        and constants <= MAX_CONSTANTS
+    )
+
+
+def _passes_pay(kernel: Kernel) -> bool:
+    """Several passes pay only where one thread, or one block, can own a whole row."""
+    if kernel.single_pass:
+        return True
+    kept = min(kernel.reduced)
+    rows, length = product(kernel.sizes[:kept]), product(kernel.sizes[kept:])
+    is_long = length > LONG_ROW if isinstance(length, int) else kept == 0
+    are_few = isinstance(rows, int) and rows < FEW_ROWS
+    return kept + len(kernel.reduced) == len(kernel.sizes) and not (is_long and are_few)
+
+
+def _worth_keeping(program: Program) -> set[int]:
+    """Values to compute once: reductions, large or shared expressions, and broadcast work."""
+    values = program.values
+    broadcast = {
+        arg
+        for value in values
+        if value.op == "expand" or value.op in OPS
+        for arg in value.args
+        if product(values[arg].shape) != product(value.shape)
+    }
+    uses = Counter(arg for value in values for arg in set(value.args))
+    stored = {output.value for output in program.outputs}
+    kept: set[int] = set()
+    inline: list[frozenset[int]] = []
+    for position, value in enumerate(values):
+        members = frozenset({position}).union(*(inline[arg] for arg in value.args))
+        loaded = [m for m in members if m in stored or values[m].op in ("tensor", "matmul")]
+        work = sum(_cost(values[member]) for member in members if member not in stored)
+        large = [m for m in loaded if product(values[m].shape) == product(value.shape)]
+        if (
+            value.op in REDUCTIONS
+            or (uses[position] > 1 and len(large) > 2)
+            or len(members) > MAX_INLINE_VALUES
+            or len(loaded) > MAX_INLINE_LOADS
+            or (position in broadcast and work > 3 and loaded)
+        ):
+            kept.add(position)
+            stored.add(position)
+        is_leaf = position in stored or value.op == "matmul"
+        inline.append(frozenset({position}) if is_leaf else members)
+    return kept
+
+
+def _cost(value: Value) -> int:
+    if value.op not in OPS:
+        return 0
+    # 64-bit work would put a whole CUDA kernel on the slower machine.
+    return 4 if OPS[value.op].costly or ITEM_SIZES[value.dtype] == 8 else 1

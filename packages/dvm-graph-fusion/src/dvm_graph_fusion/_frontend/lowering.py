@@ -1,0 +1,162 @@
+"""Lowers FX nodes to a program. A node is supported exactly when it can be lowered alone."""
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from .. import _compat
+from .._ir.ops import HALVES
+from .._ir.program import Output, Program
+from .._ir.sizes import product
+from .._runtime import cuda
+from .builder import Builder, Term
+from .call import Call, computation_dtype
+from .description import DeclinedError, Description, describe
+from .rules import RULES, Role
+
+
+class Support(NamedTuple):
+    role: Role
+    device: torch.device
+    operands: tuple[Node, ...]
+    """The nodes whose values it reads, which may be in the same region."""
+    outside: tuple[Node, ...] = ()
+    """Those that it reads and that must exist before the region starts."""
+
+
+def op_name(node: Node) -> str:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))
+
+
+class Lowering:
+    def __init__(self, graph: Graph, denied: Collection[str]) -> None:
+        self.denied = denied
+        self.describe = functools.cache(describe)
+        self.symbols = _symbol_sources(graph)
+
+    def support(self, node: Node) -> Support:
+        """Raises ``DeclinedError`` for a node that must stay with PyTorch."""
+        name = op_name(node)
+        if name in self.denied:
+            raise DeclinedError("denied by the deny option")
+        if name not in RULES:
+            raise DeclinedError("no rule for this op")
+        if "stream" in node.meta.get("custom", ()):
+            raise DeclinedError("assigned to a stream")
+        results = [result for result in self._results(node) if result is not None]
+        if not results:
+            raise DeclinedError("no tensor result is known")
+        builder = Builder(results[0].device, self.symbols, self.describe)
+        _check_device(builder.device)
+        role = RULES[name].role
+        for result in results:
+            builder.shape(result.check().strides)
+            if role in (Role.WORK, Role.PRODUCT) and not result.is_dense:
+                raise DeclinedError("a result that is not dense in memory")
+        self._lower(builder, node)
+
+        values, arguments = builder.values, builder.arguments
+        passed = [(arguments[v.attr[0]], v.op) for v in values if v.op in ("tensor", "scalar")]
+        outside = [operand for operand, op in passed if op == "scalar"]
+        outside += [
+            arguments[values[a].attr[0]] for v in values if v.op == "matmul" for a in v.args
+        ]
+        if role == Role.PRODUCT and not any(value.op == "matmul" for value in values):
+            role = Role.WORK
+        elif [(value.op, value.dtype) for value in values if value.op != "symbol"] in _WIDENINGS:
+            role = Role.WIDENING
+        if builder.device.type == "npu":
+            from .._ascend.support import check_node
+
+            check_node(node, role, builder)
+        operands = tuple(operand for operand, _ in passed if operand not in outside)
+        return Support(role, builder.device, operands, tuple(outside))
+
+    def program(
+        self, device: torch.device, members: Sequence[Node], outputs: Sequence[Node]
+    ) -> tuple[Program, list[Node]]:
+        """The program of some supported nodes, in graph order, and the nodes to call it with."""
+        builder = Builder(device, self.symbols, self.describe)
+        stored = set(outputs)
+        for node in members:
+            if node.target is operator.getitem:
+                parent, index = node.args
+                builder.lowered[node] = builder.lowered[parent][index]  # type: ignore[index]
+            else:
+                self._lower(builder, node)
+            # Users inside the region see the same rounded value as users outside it.
+            if node in stored:
+                builder.lowered[node] = builder.lowered[node].to(self.describe(node).dtype)
+        results = [
+            Output(builder.lowered[node].position, builder.shape(self.describe(node).strides))
+            for node in outputs
+        ]
+        origins = tuple(op_name(node) for node in members if node.target is not operator.getitem)
+        return Program(str(device), *builder.finish(results), origins), builder.arguments
+
+    def _results(self, node: Node) -> list[Description | None]:
+        """None stands for a result that is absent or unused."""
+        described = self.describe(node)
+        if not isinstance(described, list):
+            return [described if isinstance(described, Description) else None]
+        if any(user.target is not operator.getitem for user in node.users):
+            raise DeclinedError("its results are used as a whole")
+        used = {user.args[1] % len(described) for user in node.users}  # type: ignore[operator]
+        is_view = RULES[op_name(node)].role == Role.VIEW
+        return [result if is_view or n in used else None for n, result in enumerate(described)]
+
+    def _lower(self, builder: Builder, node: Node) -> None:
+        results = self._results(node)
+        lowered = RULES[op_name(node)].lower(Call(builder, results), *node.args, **node.kwargs)
+        terms = [lowered] if isinstance(lowered, Term) else lowered
+        fitted = [r and _fitted(term, r) for term, r in zip(terms, results, strict=True)]
+        builder.lowered[node] = fitted[0] if isinstance(lowered, Term) else fitted
+
+
+_WIDENINGS = [[("tensor", half), ("cast", "float32")] for half in HALVES]
+
+
+def _fitted(term: Term, result: Description) -> Term:
+    """Rules keep reduced dims, and may leave a broadcast undone."""
+    if term.dtype not in (result.dtype, computation_dtype(result.dtype)):
+        raise DeclinedError(f"a {term.dtype} computation with a {result.dtype} result")
+    shape = term.builder.shape(result.shape)
+    return term.reshape(shape) if product(shape) == product(term.shape) else term.expand(shape)
+
+
+def _check_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        if (reason := cuda.why_unavailable(device)) is not None:
+            raise DeclinedError(reason)
+    elif device.type not in ("cpu", "meta", "npu"):
+        raise DeclinedError(f"no machine for {device.type} tensors")
+
+
+def _symbol_sources(graph: Graph) -> dict[Any, Node]:
+    """A node for each size symbol of the graph's inputs; one is added where there is none."""
+
+    def symbols(values: Iterable[Any]) -> Iterable[tuple[int, Any, Any]]:
+        for number, value in enumerate(values):
+            is_symbol = isinstance(value, torch.SymInt) and value.node.expr.is_Symbol
+            if is_symbol and value.node.hint is not None and _compat.statically_true(value >= 0):
+                yield number, value.node.expr, value
+
+    inputs = graph.find_nodes(op="placeholder")
+    values = [node.meta.get("val") for node in inputs]
+    sources = {symbol: inputs[number] for number, symbol, _ in symbols(values)}
+    for node, value in zip(inputs, values, strict=True):
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            for dim, symbol, size in symbols(value.shape):
+                if symbol not in sources:
+                    with graph.inserting_after(inputs[-1]):
+                        sources[symbol] = graph.call_function(
+                            torch.ops.aten.sym_size.int, (node, dim)
+                        )
+                    sources[symbol].meta["val"] = size
+    return sources

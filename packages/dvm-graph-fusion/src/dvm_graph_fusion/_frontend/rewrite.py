@@ -1,0 +1,130 @@
+"""Replaces the fusible parts of an FX graph with calls of regions."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch.fx import Graph, Node
+
+from .._ir.program import Program
+from .._options import Options
+from .description import DeclinedError, Description
+from .donation import Donations
+from .lowering import Lowering, Support, op_name
+from .partition import Group, Partition
+from .rules import Role
+
+CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]
+"""Adds a node that calls a program with some arguments, and gives a sequence of its outputs."""
+
+
+class Outcome(NamedTuple):
+    programs: list[Program]
+    declined: list[tuple[str, str]]
+    """An op and the reason, for each node that does work and stays with PyTorch."""
+
+
+def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: bool) -> Outcome:
+    """``donate`` lets regions overwrite dead arguments, if nobody else plans the graph's memory."""
+    lowering = Lowering(graph, options.deny)
+    nodes = list(graph.nodes)
+    supports, reasons = _classify(nodes, lowering)
+    partition = Partition(nodes, supports, lowering.describe)
+    while rejected := _rejected(partition, options.max_regions):
+        for node, reason in rejected.items():
+            reasons[node] = reason
+            del supports[node]
+        partition = Partition(nodes, supports, lowering.describe)
+
+    programs: dict[Group, Program] = {}
+    arguments: dict[Group, list[Node]] = {}
+    for group in partition.groups:
+        members = partition.members(group)
+        program, arguments[group] = lowering.program(group.device, members, group.outputs)
+        programs[group] = replace(program, copy_strided=options.noncontiguous == "copy")
+    if donate:
+        donations = Donations(partition.order, arguments, lowering.describe)
+        for group, program in programs.items():
+            pairs = zip(program.outputs, group.outputs, strict=True)
+            outputs = tuple(out._replace(target=donations.target(group, n)) for out, n in pairs)
+            programs[group] = replace(program, outputs=outputs, donated=donations.donated(group))
+
+    declined = _declined(partition, reasons)
+    _rebuild(graph, partition, lambda group: make_call(graph, programs[group], arguments[group]))
+    return Outcome(list(programs.values()), declined)
+
+
+def _classify(nodes: list[Node], lowering: Lowering) -> tuple[dict[Node, Support], dict[Node, str]]:
+    supports: dict[Node, Support] = {}
+    reasons: dict[Node, str] = {}
+    for node in nodes:
+        if node.target is operator.getitem:
+            (parent, *_) = node.all_input_nodes
+            if parent in supports:
+                supports[node] = Support(supports[parent].role, supports[parent].device, (parent,))
+        elif node.op == "call_function":
+            try:
+                supports[node] = lowering.support(node)
+            except DeclinedError as reason:
+                if isinstance(lowering.describe(node), Description | list):
+                    reasons[node] = str(reason)
+    return supports, reasons
+
+
+def _rejected(partition: Partition, max_regions: int | None) -> dict[Node, str]:
+    """The working nodes of groups that must not become regions."""
+    rejected, accepted = {}, 0
+    for group in partition.groups:
+        inputs = [(node, partition.describe(node)) for node in partition.inputs(group)]
+        has_tensor = any(
+            isinstance(value, Description)
+            and value.device == group.device
+            and value.dtype != "float64"
+            for _, value in inputs
+        )
+        if has_tensor and (max_regions is None or accepted < max_regions):
+            accepted += 1
+            continue
+        reason = "beyond max_regions" if has_tensor else "its region would have no tensor input"
+        working = [n for n in group.members if partition.home.get(n) is group]
+        rejected.update(dict.fromkeys(working, reason))
+    return rejected
+
+
+_LEFT_OUT = {
+    Role.PRODUCT: "no fusible work follows the product",
+    Role.CONSTANT: "a constant that is needed as a tensor",
+}
+
+
+def _declined(partition: Partition, reasons: dict[Node, str]) -> list[tuple[str, str]]:
+    declined = []
+    for node in partition.order:
+        if isinstance(node, Node) and node.target is not operator.getitem:
+            support = partition.supports.get(node)
+            reason = _LEFT_OUT.get(support.role) if support else reasons.get(node)
+            if reason:
+                declined.append((op_name(node), reason))
+    return declined
+
+
+def _rebuild(graph: Graph, partition: Partition, add_call: Callable[[Group], Node]) -> None:
+    end = partition.nodes[-1]
+    replacements: dict[Node, Node] = {}
+    for item in partition.order[:-1]:
+        if isinstance(item, Node):
+            end.prepend(item)
+            continue
+        with graph.inserting_before(end):
+            call = add_call(item)
+            call.meta["val"] = [node.meta["val"] for node in item.outputs]
+            for number, node in enumerate(item.outputs):
+                replacements[node] = graph.call_function(operator.getitem, (call, number))
+                replacements[node].meta.update(node.meta)
+    for node, replacement in replacements.items():
+        node.replace_all_uses_with(replacement)
+    placed = set(partition.order)
+    for node in reversed(partition.nodes):
+        if node not in placed:
+            graph.erase_node(node)

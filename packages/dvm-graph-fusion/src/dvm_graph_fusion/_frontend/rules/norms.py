@@ -1,0 +1,164 @@
+"""Layer, RMS, batch and group normalisation. They are expanded here, since tracing that is slow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..._ir.sizes import Shape, exact_quotient
+from ..builder import Term
+from ..call import Call
+from ..description import DeclinedError
+from .registry import rule
+
+Results = tuple[Term | None, ...]
+
+
+def _last_dims(term: Term, count: int) -> tuple[list[int], list[int]]:
+    """The dims before the last ``count``, and those."""
+    dims = list(range(len(term.shape)))
+    return dims[: len(dims) - count], dims[len(dims) - count :]
+
+
+def _affine(term: Term, weight: Term | None, bias: Term | None = None) -> Term:
+    term = term if weight is None else term * weight
+    return term if bias is None else term + bias
+
+
+def _standardise(x: Term, dims: Sequence[int], eps: Term) -> tuple[Term, Term, Term, Term]:
+    """The result, the mean, the reciprocal of the standard deviation, and the variance."""
+    mean = x.mean(dims)
+    centred = x - mean
+    variance = (centred * centred).mean(dims)
+    scale = (variance + eps).apply("rsqrt")
+    return centred * scale, mean, scale, variance
+
+
+@rule("native_layer_norm.default")
+def layer_norm(call: Call, x: Node, shape: Any, weight: Any, bias: Any, eps: Any) -> Results:
+    term = call.get(x)
+    normal, mean, scale, _ = _standardise(term, _last_dims(term, len(shape))[1], call.get(eps))
+    return _affine(normal, call.optional(weight), call.optional(bias)), mean, scale
+
+
+@rule("native_layer_norm_backward.default")
+def layer_norm_backward(
+    call: Call, grad: Node, x: Node, shape: Any, mean: Node, rstd: Node, weight: Any, *unused: Any
+) -> Results:
+    dy, scale = call.get(grad), call.get(rstd)
+    outer, inner = _last_dims(dy, len(shape))
+    normal = (call.get(x) - call.get(mean)) * scale
+    scaled = _affine(dy, call.optional(weight))
+    dx = (scaled - scaled.mean(inner) - normal * (scaled * normal).mean(inner)) * scale
+    return dx, (dy * normal).reduce("sum", outer), dy.reduce("sum", outer)
+
+
+@rule("_fused_rms_norm.default")
+def rms_norm(call: Call, x: Node, shape: Any, weight: Any, eps: Any) -> Results:
+    term = call.get(x)
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    scale = ((term * term).mean(_last_dims(term, len(shape))[1]) + call.get(eps)).apply("rsqrt")
+    return _affine(term * scale, call.optional(weight)), scale
+
+
+@rule("_fused_rms_norm_backward.default")
+def rms_norm_backward(
+    call: Call, grad: Node, x: Node, shape: Any, rstd: Node, weight: Any, output_mask: Any
+) -> Results:
+    dy, scale = call.get(grad), call.get(rstd)
+    outer, inner = _last_dims(dy, len(shape))
+    normal, scaled = call.get(x) * scale, _affine(dy, call.optional(weight))
+    dx = (scaled - normal * (scaled * normal).mean(inner)) * scale
+    return dx, (dy * normal).reduce("sum", outer)
+
+
+class _Channels:
+    """Operands that have one value for each channel, which is dim 1."""
+
+    def __init__(self, call: Call, x: Node) -> None:
+        self.call, self.x = call, call.get(x)
+        self.others = [dim for dim in range(len(self.x.shape)) if dim != 1]
+        self.shape: Shape = (self.x.shape[1], *[1] * (len(self.others) - 1))
+
+    def get(self, node: Node) -> Term:
+        return self.call.get(node, "float32").reshape(self.shape)
+
+    def optional(self, node: Node | None) -> Term | None:
+        return None if node is None else self.get(node)
+
+
+@rule("_native_batch_norm_legit_no_training.default")
+def batch_norm_inference(
+    call: Call, x: Node, weight: Any, bias: Any, mean: Node, var: Node, momentum: Any, eps: Any
+) -> Results:
+    channels = _Channels(call, x)
+    scale = (channels.get(var) + call.get(eps)).apply("rsqrt")
+    result = (channels.x - channels.get(mean)) * _affine(scale, channels.optional(weight))
+    return _affine(result, None, channels.optional(bias)), channels.get(mean), scale
+
+
+@rule("_native_batch_norm_legit_functional.default")
+def batch_norm_training(
+    call: Call,
+    x: Node,
+    weight: Any,
+    bias: Any,
+    running_mean: Node,
+    running_var: Node,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> Results:
+    if not training:
+        raise DeclinedError("the functional form outside training")
+    channels, share = _Channels(call, x), call.get(momentum)
+    normal, mean, scale, variance = _standardise(channels.x, channels.others, call.get(eps))
+    count = channels.x.count(channels.others)
+    running = [
+        channels.get(old) * (1 - share) + new * share
+        for old, new in ((running_mean, mean), (running_var, variance * (count / (count - 1))))
+    ]
+    result = _affine(normal, channels.optional(weight), channels.optional(bias))
+    return result, mean, scale, *running
+
+
+@rule("native_batch_norm_backward.default")
+def batch_norm_backward(
+    call: Call,
+    grad: Node,
+    x: Node,
+    weight: Any,
+    running_mean: Any,
+    running_var: Any,
+    saved_mean: Any,
+    saved_scale: Any,
+    training: bool,
+    eps: Any,
+    output_mask: Any,
+) -> Results:
+    channels, dy = _Channels(call, x), call.get(grad)
+    if training:
+        mean, scale = channels.get(saved_mean), channels.get(saved_scale)
+    else:
+        mean = channels.get(running_mean)
+        scale = (channels.get(running_var) + call.get(eps)).apply("rsqrt")
+    normal, count = (channels.x - mean) * scale, dy.count(channels.others)
+    d_weight, d_bias = (term.reduce("sum", channels.others) for term in (dy * normal, dy))
+    dx = dy - d_bias / count - normal * (d_weight / count) if training else dy
+    return dx * _affine(scale, channels.optional(weight)), d_weight, d_bias
+
+
+@rule("native_group_norm.default")
+def group_norm(
+    call: Call, x: Node, weight: Any, bias: Any, n: Any, c: Any, hw: Any, groups: int, eps: Any
+) -> Results:
+    channels = _Channels(call, x)
+    batch, count, *rest = channels.x.shape
+    per_group = exact_quotient(count, call.builder.size(groups))
+    if per_group is None:
+        raise DeclinedError("a dynamic number of channels")
+    grouped = channels.x.reshape((batch, call.builder.size(groups), per_group, *rest))
+    normal, mean, scale, _ = _standardise(grouped, range(2, len(grouped.shape)), call.get(eps))
+    normal = normal.reshape(channels.x.shape)
+    return _affine(normal, channels.optional(weight), channels.optional(bias)), mean, scale

@@ -1,0 +1,263 @@
+"""Elementwise ops, casts and constants."""
+
+import functools
+import math
+from typing import Any
+
+from torch.fx import Node
+
+from ..._ir.ops import FLOATS, HALVES, OPS
+from ..builder import Term
+from ..call import Call
+from ..description import DeclinedError
+from .registry import Role, rule
+
+_ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+
+
+def _apply(op: str, first: Term, *others: Term) -> Term:
+    if first.dtype == "bool" and OPS[op].result is None and op not in ("and", "or", "xor", "not"):
+        if op not in _ON_BOOLS:
+            raise DeclinedError(f"{op} in bool")
+        op = _ON_BOOLS[op]
+    return first.apply(op, *others)
+
+
+def table_op(op: str, call: Call, *operands: Any) -> Term:
+    dtype = call.common_dtype(*operands) if OPS[op].result else call.dtype
+    if op in ("floor_div", "trunc_div", "remainder") and dtype in HALVES:
+        raise DeclinedError("eager rounds the steps of a 16-bit rounded division in its own way")
+    return _apply(op, *(call.get(x, dtype, OPS[op].discontinuous) for x in operands))
+
+
+for _op in OPS.values():
+    rule(*_op.aten)(functools.partial(table_op, _op.name))
+
+
+def _scaled(call: Call, operand: Any, alpha: Any) -> Term:
+    term = call.get(operand)
+    return (
+        term if not isinstance(alpha, Node) and alpha == 1 else _apply("mul", term, call.get(alpha))
+    )
+
+
+@rule("add.Tensor", "add.Scalar")
+def add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
+    return _apply("add", call.get(a), _scaled(call, b, alpha))
+
+
+@rule("sub.Tensor", "sub.Scalar")
+def sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
+    return _apply("sub", call.get(a), _scaled(call, b, alpha))
+
+
+@rule("rsub.Tensor", "rsub.Scalar")
+def rsub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
+    return sub(call, b, a, alpha)
+
+
+@rule("div.Tensor_mode", "div.Scalar_mode")
+def div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Term:
+    return table_op(f"{rounding_mode}_div" if rounding_mode else "div", call, a, b)
+
+
+@rule("pow.Tensor_Scalar")
+def pow_by_number(call: Call, base: Node, exponent: Any) -> Term:
+    x = call.get(base)
+    if call.dtype not in FLOATS and (
+        call.dtype == "bool" or isinstance(exponent, Node) or exponent < 0
+    ):
+        raise DeclinedError("an integer power that eager may refuse")
+    # The same special cases as eager, which differ from pow() at infinities.
+    match exponent:
+        case 1:
+            return x
+        case 2:
+            return x * x
+        case 3:
+            return x * x * x
+        case 0.5 | -0.5 | -1:
+            return x.apply({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent])
+        case -2:
+            return (x * x).apply("reciprocal")
+    return x.apply("pow", call.get(exponent, exact=call.dtype in HALVES))
+
+
+@rule("addcmul.default")
+def addcmul(call: Call, a: Node, b: Node, c: Node, value: Any = 1) -> Term:
+    return _apply("add", call.get(a), _apply("mul", _scaled(call, b, value), call.get(c)))
+
+
+@rule("addcdiv.default")
+def addcdiv(call: Call, a: Node, b: Node, c: Node, value: Any = 1) -> Term:
+    return call.get(a) + _scaled(call, b, value) / call.get(c)
+
+
+@rule("prims.fma.default")
+def multiply_add(call: Call, a: Any, b: Any, c: Any) -> Term:
+    return call.get(a) * call.get(b) + call.get(c)
+
+
+@rule("lerp.Scalar", "lerp.Tensor")
+def lerp(call: Call, start: Node, end: Node, weight: Any) -> Term:
+    low, high, share = call.get(start), call.get(end), call.get(weight)
+    # Starting from the nearer end is exact at both.
+    if not isinstance(weight, Node):
+        return (
+            low + (high - low) * share if abs(weight) < 0.5 else high + (high - low) * (weight - 1)
+        )
+    is_near = share.apply("abs").apply("lt", 0.5)
+    step = (high - low) * is_near.apply("where", share, share - 1)
+    return is_near.apply("where", low, high) + step
+
+
+@rule("clamp.default", "clamp.Tensor", "clamp_min.default", "clamp_min.Tensor")
+def clamp(call: Call, x: Node, min: Any = None, max: Any = None) -> Term:
+    term = call.get(x)
+    for op, bound in (("maximum", min), ("minimum", max)):
+        if bound is not None:
+            term = _apply(op, term, call.fill(bound))
+    return term
+
+
+@rule("clamp_max.default", "clamp_max.Tensor")
+def clamp_max(call: Call, x: Node, max: Any) -> Term:
+    return clamp(call, x, None, max)
+
+
+@rule("hardtanh.default")
+def hardtanh(call: Call, x: Node, min_val: Any = -1, max_val: Any = 1) -> Term:
+    return clamp(call, x, min_val, max_val)
+
+
+@rule("relu.default")
+def relu(call: Call, x: Node) -> Term:
+    return clamp(call, x, 0)
+
+
+@rule("leaky_relu.default")
+def leaky_relu(call: Call, x: Node, negative_slope: Any = 0.01) -> Term:
+    return leaky_relu_backward(call, x, x, negative_slope, False)
+
+
+@rule("where.self")
+def where(call: Call, condition: Node, a: Node, b: Node) -> Term:
+    return call.get(condition, "bool").apply("where", call.get(a), call.get(b))
+
+
+@rule("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(call: Call, x: Node, mask: Node, value: Any) -> Term:
+    return call.get(mask, "bool").apply("where", call.fill(value), call.get(x))
+
+
+def _logical(op: str, call: Call, first: Node, *others: Node) -> Term:
+    return call.get(first, exact=True).apply(op, *(call.get(x, exact=True) for x in others))
+
+
+for _name in ("and", "or", "xor", "not"):
+    rule(f"logical_{_name}.default")(functools.partial(_logical, _name))
+
+
+def _exact_float(call: Call, x: Node) -> Term:
+    return call.get(x, call.dtype_of(x), exact=True).to("float32")
+
+
+@rule("isfinite.default")
+def isfinite(call: Call, x: Node) -> Term:
+    return _exact_float(call, x).apply("abs").apply("lt", math.inf)
+
+
+@rule("isinf.default")
+def isinf(call: Call, x: Node) -> Term:
+    return _exact_float(call, x).apply("abs").apply("eq", math.inf)
+
+
+@rule("isnan.default")
+def isnan(call: Call, x: Node) -> Term:
+    return _exact_float(call, x).apply("ne", _exact_float(call, x))
+
+
+@rule("sign.default", "sgn.default")
+def sign(call: Call, x: Node) -> Term:
+    term = call.get(x, exact=True)
+    return _apply("sub", *(term.apply(op, 0).to(term.dtype) for op in ("gt", "lt")))
+
+
+@rule("gelu.default")
+def gelu(call: Call, x: Node, approximate: str = "none") -> Term:
+    return call.get(x).apply("gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+@rule("gelu_backward.default")
+def gelu_backward(call: Call, grad: Node, x: Node, approximate: str = "none") -> Term:
+    slope = "gelu_tanh_slope" if approximate == "tanh" else "gelu_slope"
+    return call.get(x).apply(slope) * call.get(grad)
+
+
+@rule("silu_backward.default")
+def silu_backward(call: Call, grad: Node, x: Node) -> Term:
+    return call.get(x).apply("silu_slope") * call.get(grad)
+
+
+@rule("sigmoid_backward.default")
+def sigmoid_backward(call: Call, grad: Node, output: Node) -> Term:
+    return (1 - call.get(output)) * call.get(grad) * call.get(output)
+
+
+@rule("tanh_backward.default")
+def tanh_backward(call: Call, grad: Node, output: Node) -> Term:
+    return (1 - call.get(output) * call.get(output)) * call.get(grad)
+
+
+@rule("threshold_backward.default")
+def threshold_backward(call: Call, grad: Node, x: Node, threshold: Any) -> Term:
+    is_cut = call.get(x, exact=True).apply("le", call.get(threshold))
+    return is_cut.apply("where", 0, call.get(grad))
+
+
+@rule("leaky_relu_backward.default")
+def leaky_relu_backward(call: Call, grad: Node, x: Node, slope: Any, is_result: bool) -> Term:
+    if is_result and (isinstance(slope, Node) or slope < 0):
+        raise DeclinedError("a slope that eager may refuse")
+    term = call.get(grad)
+    return call.get(x).apply("gt", 0).apply("where", term, term * call.get(slope))
+
+
+@rule("native_dropout_backward.default")
+def dropout_backward(call: Call, grad: Node, mask: Node, scale: Any) -> Term:
+    return call.get(grad) * call.get(mask) * call.get(scale)
+
+
+@rule("_to_copy.default", "prims.convert_element_type.default")
+def cast(call: Call, x: Node, dtype: Any = None, **options: Any) -> Term:
+    """An explicit cast rounds on both sides, exactly as eager does."""
+    if options.get("pin_memory") or call.builder.describe(x).device != call.builder.device:
+        raise DeclinedError("a copy to other memory")
+    return call.get(x, exact=True).to(call.dtype)
+
+
+@rule("copy.default")
+def copy(call: Call, target: Node, source: Node, non_blocking: bool = False) -> Term:
+    return cast(call, source)
+
+
+@rule("scalar_tensor.default", role=Role.CONSTANT)
+def scalar_tensor(call: Call, value: Any, **options: Any) -> Term:
+    if options.get("pin_memory"):
+        raise DeclinedError("pinned memory")
+    return call.fill(value)
+
+
+@rule("full.default", "full_like.default", "fill.Scalar", role=Role.CONSTANT)
+def full(call: Call, like: Any, value: Any, **options: Any) -> Term:
+    return scalar_tensor(call, value, **options)
+
+
+@rule("zeros.default", "zeros_like.default", "new_zeros.default", role=Role.CONSTANT)
+def zeros(call: Call, *like: Any, **options: Any) -> Term:
+    return scalar_tensor(call, 0, **options)
+
+
+@rule("ones.default", "ones_like.default", "new_ones.default", role=Role.CONSTANT)
+def ones(call: Call, *like: Any, **options: Any) -> Term:
+    return scalar_tensor(call, 1, **options)

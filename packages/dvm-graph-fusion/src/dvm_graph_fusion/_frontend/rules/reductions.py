@@ -1,0 +1,183 @@
+"""Reductions, softmax and the loss that follows it."""
+
+import functools
+import math
+from typing import Any
+
+from torch.fx import Node
+
+from ..._ir.program import Value
+from ..builder import Term
+from ..call import Call, dims_of
+from ..description import DeclinedError
+from .registry import rule
+
+_REDUCE_NONE, _REDUCE_MEAN = 0, 1
+_EXACT_FLOAT_INTEGERS = 2**24
+
+
+def _cast_first(call: Call, x: Node) -> Term:
+    """With ``dtype=``, eager casts the operand before it reduces."""
+    return call.get(x, exact=call.dtype_of(x) != call.dtype)
+
+
+@rule("sum.default", "sum.dim_IntList")
+def sum_(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
+    term = _cast_first(call, x)
+    return term.reduce("amax" if term.dtype == "bool" else "sum", dims_of(term, dim))
+
+
+@rule("prims.sum.default")
+def prims_sum(call: Call, x: Node, dims: Any, output_dtype: Any = None) -> Term:
+    return sum_(call, x, dims) if dims else _cast_first(call, x)
+
+
+@rule("mean.default", "mean.dim")
+def mean(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
+    term = call.get(x)
+    return term.mean(dims_of(term, dim))
+
+
+def _extremum(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
+    term = call.get(x, exact=call.dtype == "bool")
+    return term.reduce(op, dims_of(term, dim))
+
+
+def _truth(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
+    if dim is not None and not isinstance(dim, int) and not dim:
+        return call.get(x, exact=True)
+    return _extremum(op, call, x, dim)
+
+
+for _op, _whole, _logical in (("amax", "max", "any"), ("amin", "min", "all")):
+    rule(f"{_op}.default", f"{_whole}.default")(functools.partial(_extremum, _op))
+    rule(*(f"{_logical}.{name}" for name in ("default", "dim", "dims")))(
+        functools.partial(_truth, _op)
+    )
+
+
+@rule("var_mean.correction")
+def var_mean(
+    call: Call, x: Node, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Term, Term]:
+    term = call.get(x)
+    dims = dims_of(term, dim)
+    average = term.mean(dims)
+    centred, freedom = term - average, term.count(dims)
+    if correction != 0:
+        freedom = (freedom - call.get(1 if correction is None else correction)).apply("maximum", 0)
+    return (centred * centred).reduce("sum", dims) / freedom, average
+
+
+@rule("var.correction")
+def var(call: Call, *args: Any, **kwargs: Any) -> Term:
+    return var_mean(call, *args, **kwargs)[0]
+
+
+@rule("std.correction")
+def std(call: Call, *args: Any, **kwargs: Any) -> Term:
+    return var(call, *args, **kwargs).apply("sqrt")
+
+
+@rule("linalg_vector_norm.default")
+def vector_norm(
+    call: Call, x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Term:
+    term = call.get(x)
+    dims = dims_of(term, dim)
+    if ord == 1 or (ord == 2 and term.reduce("sum", dims) is term):
+        return term.apply("abs").reduce("sum", dims)
+    if ord == 2:
+        return (term * term).reduce("sum", dims).apply("sqrt")
+    raise DeclinedError("a norm other than 1 or 2")
+
+
+def _softmax_parts(term: Term, dim: int) -> tuple[Term, Term, Term]:
+    """The peak, each value less the peak, and the sum of their exponentials."""
+    dims = dims_of(term, dim)
+    peak = term.reduce("amax", dims)
+    return peak, term - peak, (term - peak).apply("exp").reduce("sum", dims)
+
+
+@rule("prims.prepare_softmax_online.default")
+def prepare_softmax(call: Call, x: Node, dim: int) -> tuple[Term, Term]:
+    peak, _, total = _softmax_parts(call.get(x), dim)
+    return peak, total
+
+
+@rule("_softmax.default")
+def softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
+    _, shifted, total = _softmax_parts(call.get(x), dim)
+    return shifted.apply("exp") * total.apply("reciprocal")
+
+
+@rule("_safe_softmax.default")
+def safe_softmax(call: Call, x: Node, dim: int, dtype: Any = None) -> Term:
+    """A row that is all minus infinity gives zeros."""
+    peak, shifted, total = _softmax_parts(_cast_first(call, x), dim)
+    weights = shifted.apply("exp") * total.apply("reciprocal")
+    return peak.apply("eq", -math.inf).apply("where", 0, weights)
+
+
+@rule("_log_softmax.default")
+def log_softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
+    _, shifted, total = _softmax_parts(call.get(x), dim)
+    return shifted - total.apply("log")
+
+
+@rule("_softmax_backward_data.default")
+def softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype: Any) -> Term:
+    dy, y = call.get(grad), call.get(output)
+    return (dy - (dy * y).reduce("sum", dims_of(y, dim))) * y
+
+
+@rule("_log_softmax_backward_data.default")
+def log_softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype: Any) -> Term:
+    dy, y = call.get(grad), call.get(output)
+    return dy - y.apply("exp") * dy.reduce("sum", dims_of(y, dim))
+
+
+def _targets(call: Call, x: Node, target: Node, weight: Any, ignored: Any) -> tuple[Term, Term]:
+    """For each row, whether it counts; and for each score, whether it is its row's target."""
+    shape = call.builder.describe(x).shape
+    if weight is not None or len(shape) != 2 or type(shape[1]) is not int:
+        raise DeclinedError("a loss with class weights, without a batch, or with dynamic classes")
+    if shape[1] > _EXACT_FLOAT_INTEGERS or call.dtype_of(target) != "int64":
+        raise DeclinedError("too many classes, or targets that are not int64")
+    labels = call.get(target, "int64").reshape((call.builder.size(shape[0]), 1))
+    counts = labels.apply("ne", call.get(ignored, "int64"))
+    label = counts.apply("where", labels, 0).apply("checked_index", shape[1]).to("float32")
+    classes = call.builder.add(Value("iota", (), (shape[1],), "float32"))
+    return counts, classes.apply("eq", counts.apply("where", label, -1))
+
+
+@rule("nll_loss_forward.default")
+def nll_loss(
+    call: Call, x: Node, target: Node, weight: Any, reduction: int, ignore_index: Any
+) -> tuple[Term, Term]:
+    counts, is_target = _targets(call, x, target, weight, ignore_index)
+    losses = 0 - is_target.apply("where", call.get(x), 0).reduce("sum", [1])
+    if reduction == _REDUCE_NONE:
+        return losses, call.get(0)
+    total, count = losses.reduce("sum", [0]), counts.to("float32").reduce("sum", [0])
+    return total / count if reduction == _REDUCE_MEAN else total, count
+
+
+@rule("nll_loss_backward.default")
+def nll_loss_backward(
+    call: Call,
+    grad: Node,
+    x: Node,
+    target: Node,
+    weight: Any,
+    reduction: int,
+    ignore_index: Any,
+    total_weight: Node,
+) -> Term:
+    counts, is_target = _targets(call, x, target, weight, ignore_index)
+    dy = call.get(grad)
+    if reduction == _REDUCE_NONE:
+        dy = dy.reshape(counts.shape)
+    elif reduction == _REDUCE_MEAN:
+        dy = dy / call.get(total_weight)
+    return is_target.apply("where", dy.apply("neg"), 0)

@@ -1,0 +1,39 @@
+"""The lowering rules, by ATen overload."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Role(enum.Enum):
+    WORK = enum.auto()
+    VIEW = enum.auto()
+    """Repeated in each region that needs it, and left in the graph for other users."""
+    CONSTANT = enum.auto()
+    """Likewise."""
+    WIDENING = enum.auto()
+    """A cast that is cheaper to repeat in each region than to store."""
+    PRODUCT = enum.auto()
+    """Goes to BLAS before the region's kernels, so its operands come from outside."""
+
+
+class Rule(NamedTuple):
+    lower: Callable[..., Any]
+    """Takes a ``Call``, then the op's own arguments. Returns a term for each result."""
+    role: Role
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*overloads: str, role: Role = Role.WORK) -> Callable[[Function], Function]:
+    """Overloads are in the ``aten`` namespace unless they name another."""
+
+    def register(lower: Function) -> Function:
+        for overload in overloads:
+            RULES[overload if overload.count(".") == 2 else f"aten.{overload}"] = Rule(lower, role)
+        return lower
+
+    return register

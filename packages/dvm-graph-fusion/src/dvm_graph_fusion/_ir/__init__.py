@@ -1,0 +1,1 @@
+"""Programs: what a fused region computes, as plain data."""

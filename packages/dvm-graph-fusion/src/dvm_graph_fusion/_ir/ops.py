@@ -1,0 +1,178 @@
+"""The op table. The lowering rules, the opcodes, both machines and the tests are built from it.
+
+The build hook loads this file without torch, so it imports nothing from the package.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Op:
+    """An elementwise op.
+
+    ``floats`` and ``ints`` are C expressions over ``a``, ``b`` and ``c`` for the machines' two
+    types, float32 (which also holds bools, as 0 and 1) and int64. ``floats`` must be valid for
+    both a scalar and a SIMD vector. The ``v_`` functions are supplied by each machine.
+    """
+
+    name: str
+    arity: int
+    floats: str | None
+    ints: str | None = None
+    reference: Callable[..., Any] | None = None
+    """The meaning, over torch tensors. Ops without one exist only in bytecode."""
+    aten: tuple[str, ...] = ()
+    """ATen overloads that are exactly this op, after type promotion."""
+    result: str | None = None
+    """The result's dtype, where it is not the operands'."""
+    commutative: bool = False
+    discontinuous: bool = False
+    """A rounding error could flip the result, so 16-bit operands are rounded first."""
+    costly: bool = False
+    fuses: tuple[str, str] | None = None
+    """For a compound: it computes ``second(first(a, b), c)``."""
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda a, *others: getattr(a, name)(*others)
+
+
+def _unary(name: str, floats: str, ints: str | None = None, **traits: Any) -> Op:
+    return Op(name, 1, floats, ints, _method(name), (f"{name}.default",), **traits)
+
+
+def _library(name: str) -> Op:
+    return _unary(name, f"v_{name}(a)", costly=True)
+
+
+def _rounding(name: str) -> Op:
+    return _unary(name, f"v_{name}(a)", "a", discontinuous=True)
+
+
+def _comparison(name: str, symbol: str) -> Op:
+    test = f"a {symbol} b ? 1.0f : 0.0f"
+    aten = (f"{name}.Tensor", f"{name}.Scalar")
+    traits: dict[str, Any] = {"discontinuous": True, "commutative": name in ("eq", "ne")}
+    return Op(name, 2, test, test, _method(name), aten, "bool", **traits)
+
+
+def _extremum(name: str, symbol: str) -> Op:
+    floats, ints = f"v_{name}(a, b)", f"a {symbol} b ? a : b"
+    return Op(name, 2, floats, ints, _method(name), (f"{name}.default",), commutative=True)
+
+
+def _bitwise(name: str, floats: str, symbol: str) -> Op:
+    aten = (f"bitwise_{name}.Tensor", f"bitwise_{name}.Scalar")
+    reference = _method(f"bitwise_{name}")
+    return Op(name, 2, floats, f"a {symbol} b", reference, aten, commutative=True)
+
+
+def _division(name: str, reference: Callable[..., Any], *aten: str) -> Op:
+    call = f"v_{name}(a, b)"
+    return Op(name, 2, call, call, reference, aten, discontinuous=True, costly=True)
+
+
+def _activation(name: str, reference: Callable[..., Any], *aten: str) -> Op:
+    return Op(name, 1, f"v_{name}(a)", None, reference, aten, costly=True)
+
+
+def _normal_cdf(a: Any) -> Any:
+    return 0.5 * (1 + (a * math.sqrt(0.5)).erf())
+
+
+def _gelu_slope(a: Any) -> Any:
+    return _normal_cdf(a) + a * (-0.5 * a * a).exp() / math.sqrt(2 * math.pi)
+
+
+def _gelu_inner(a: Any) -> Any:
+    return (math.sqrt(2 / math.pi) * (a + 0.044715 * a**3)).tanh()
+
+
+def _gelu_tanh_slope(a: Any) -> Any:
+    inner, inner_slope = _gelu_inner(a), math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * a * a)
+    return 0.5 * (1 + inner) + 0.5 * a * (1 - inner * inner) * inner_slope
+
+
+def _checked_index(index: Any, size: Any) -> Any:
+    if index.device.type == "cpu" and ((index < 0) | (index >= size)).any():
+        raise IndexError("Target is out of bounds.")
+    return index
+
+
+_TABLE = (
+    Op("add", 2, "a + b", "a + b", _method("add"), commutative=True),
+    Op("sub", 2, "a - b", "a - b", _method("sub")),
+    Op("mul", 2, "a * b", "a * b", _method("mul"), ("mul.Tensor", "mul.Scalar"), commutative=True),
+    Op("div", 2, "a / b", None, _method("div"), ("div.Tensor", "div.Scalar")),
+    Op("pow", 2, "v_pow(a, b)", "v_pow(a, b)", _method("pow"), ("pow.Tensor_Tensor", "pow.Scalar"),
+       costly=True),
+    _division("floor_div", _method("floor_divide"), "floor_divide.default"),
+    _division("trunc_div", lambda a, b: a.div(b, rounding_mode="trunc")),
+    _division("remainder", _method("remainder"), "remainder.Tensor", "remainder.Scalar"),
+    _extremum("maximum", ">"),
+    _extremum("minimum", "<"),
+    _comparison("eq", "=="),
+    _comparison("ne", "!="),
+    _comparison("lt", "<"),
+    _comparison("le", "<="),
+    _comparison("gt", ">"),
+    _comparison("ge", ">="),
+    _bitwise("and", "a * b", "&"),
+    _bitwise("or", "a > b ? a : b", "|"),
+    _bitwise("xor", "a != b ? 1.0f : 0.0f", "^"),
+    Op("not", 1, "1.0f - a", "~a", _method("bitwise_not"), ("bitwise_not.default",)),
+    Op("where", 3, "a != 0.0f ? b : c", "a != 0 ? b : c", lambda a, b, c: b.where(a, c)),
+    _unary("neg", "-a", "-a"),
+    _unary("abs", "v_abs(a)", "a < 0 ? -a : a"),
+    _unary("reciprocal", "1.0f / a"),
+    *map(_rounding, ("floor", "ceil", "trunc", "round")),
+    *map(_library, ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos")),
+    *map(_library, ("tanh", "sigmoid", "erf")),
+    _activation("silu", lambda a: a * a.sigmoid(), "silu.default"),
+    _activation("silu_slope", lambda a: a.sigmoid() * (1 + a * (1 - a.sigmoid()))),
+    _activation("gelu", lambda a: a * _normal_cdf(a)),
+    _activation("gelu_slope", _gelu_slope),
+    _activation("gelu_tanh", lambda a: 0.5 * a * (1 + _gelu_inner(a))),
+    _activation("gelu_tanh_slope", _gelu_tanh_slope),
+    Op("checked_index", 2, None, "v_checked_index(a, b)", _checked_index),
+    # Compounds save a dispatch. They round after each step, so they change no result.
+    Op("mul_add", 3, "a * b + c", fuses=("mul", "add")),
+    Op("mul_mul", 3, "a * b * c", fuses=("mul", "mul")),
+    Op("sub_mul", 3, "(a - b) * c", fuses=("sub", "mul")),
+    # What casts come to.
+    Op("copy", 1, "a", "a"),
+    Op("round_float16", 1, "v_round_float16(a)"),
+    Op("round_bfloat16", 1, "v_round_bfloat16(a)"),
+    Op("to_float32", 1, None, "float(a)", result="float32"),
+    Op("to_int32", 1, "v_to_int32(a)", "int(a)", result="int32"),
+    Op("to_int64", 1, "v_to_int64(a)", result="int64"),
+)  # fmt: skip
+
+OPS = {op.name: op for op in _TABLE}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    name: str
+    combine: str
+    """The elementwise op that joins two partial results."""
+    float_identity: float
+    int_identity: int
+
+
+REDUCTIONS = {
+    reduction.name: reduction
+    for reduction in (
+        Reduction("sum", "add", 0.0, 0),
+        Reduction("amax", "maximum", -math.inf, -(2**63)),
+        Reduction("amin", "minimum", math.inf, 2**63 - 1),
+    )
+}
+
+ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "bool": 1}
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", *HALVES)
+INTS = ("int32", "int64")

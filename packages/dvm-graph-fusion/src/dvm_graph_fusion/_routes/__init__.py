@@ -1,0 +1,1 @@
+"""The ways in: the backend, the pass inside Inductor, and ``fuse``."""

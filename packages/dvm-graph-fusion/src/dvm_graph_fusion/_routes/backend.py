@@ -1,0 +1,87 @@
+"""``torch.compile(backend="dvm")``: AOTAutograd, then regions, and nothing of Inductor's."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _compat, _report
+from .._frontend.rewrite import fuse_graph
+from .._options import Options
+from .._runtime import cuda
+from .._runtime.machine import native
+from .._shared.passes import package_digest
+from .._shared.patching import require
+from .._shared.switch import check_choice, parse_options
+from . import cudagraphs
+from .codegen import add_region_call, generate
+from .inductor import SWITCH
+
+MODES = ("default", "reduce-overhead")
+
+
+class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # type: ignore[misc]
+    """A forward, backward or inference graph, in the form that AOTAutograd's cache stores."""
+
+    def __init__(
+        self, module: torch.fx.GraphModule, options: Options, role: str, use_cudagraphs: bool
+    ) -> None:
+        self._boxed_call = True  # on the instance, where functools.wraps finds it
+        self.capture, obstacles = cudagraphs.prepare(module, role) if use_cudagraphs else (None, [])
+        self.declined = fuse_graph(module.graph, options, add_region_call, donate=True).declined
+        self.declined += obstacles
+        self.source = generate(module.graph, module, inputs_are_guarded=role != "backward")
+        self._run: Callable[[list[Any]], Any] | None = None
+        self.post_compile()
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self._run is None:
+            run = self.source.load()
+            self._run = self.capture.wrap(run, inputs) if self.capture else run
+        return self._run(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        self._run = None
+        if any(isinstance(value, torch.nn.Module) for _, value in self.source.constants):
+            raise _compat.cache_bypass("the graph has subgraphs")
+
+    def post_compile(self, *context: Any) -> None:
+        """Also called when the graph comes from the cache."""
+        _report.record(self.source.regions, self.declined)
+
+
+class Backend:
+    compiler_name = "dvm"
+
+    def __call__(
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        mode: str = "default",
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        check_choice("mode", mode, MODES)
+        enabled = vars(SWITCH.options) if SWITCH.options else {}
+        chosen = parse_options(Options, {**enabled, **(options or {})})
+        native()
+        for device in {value.device for value in inputs if isinstance(value, torch.Tensor)}:
+            cuda.prefetch(device)
+
+        def compile_graph(role: str, graph: torch.fx.GraphModule, _: Any) -> CompiledGraph:
+            return CompiledGraph(graph, chosen, role, use_cudagraphs=mode == "reduce-overhead")
+
+        compilers = {
+            "fw_compiler": functools.partial(compile_graph, "forward"),
+            "bw_compiler": functools.partial(compile_graph, "backward"),
+            "inference_compiler": functools.partial(compile_graph, "inference"),
+        }
+        tag = f"dvm:{package_digest()}:{mode}:{chosen!r}"
+        return _compat.compile_with_aot_autograd(module, inputs, compilers, tag)
+
+    def reset(self) -> None:
+        """Called by ``torch.compiler.reset()``."""
+        cudagraphs.reset()
+
+
+backend = Backend()

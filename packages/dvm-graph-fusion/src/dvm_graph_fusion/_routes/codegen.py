@@ -1,0 +1,185 @@
+"""Turns an FX graph with regions into a Python function that can be cached."""
+
+import keyword
+import linecache
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .. import _compat
+from .._frontend.description import Description, describe
+from .._frontend.lowering import op_name
+from .._frontend.rules import RULES, Role
+from .._ir.program import Program
+from .._runtime.region import Region, region_for
+
+# Python's own bindings for the commonest ops cost a third of what torch.ops does.
+_METHODS = {
+    "aten.view.default": "view",
+    "aten.t.default": "t",
+    "aten.transpose.int": "transpose",
+    "aten.permute.default": "permute",
+    "aten.unsqueeze.default": "unsqueeze",
+    "aten.detach.default": "detach",
+    "aten.mm.default": "mm",
+    "aten.bmm.default": "bmm",
+    "aten.addmm.default": "addmm",
+    "aten.copy_.default": "copy_",
+}
+_CONTIGUOUS_RESULTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default")
+
+
+def call_region(program_json: str, *args: Any) -> tuple[torch.Tensor, ...]:
+    return region_for(program_json)._run(*args)
+
+
+def add_region_call(graph: Graph, program: Program, args: Sequence[Node]) -> Node:
+    return graph.call_function(call_region, (program.to_json(), *args))
+
+
+@dataclass(frozen=True)
+class Source:
+    """Code whose names ``k0``, ``k1`` ... are the constants. It holds no text of the user's."""
+
+    text: str
+    constants: tuple[tuple[str, Any], ...]
+    """Each is an object, the name of an op, or a region's program."""
+
+    @property
+    def regions(self) -> list[Region]:
+        return [region_for(value) for kind, value in self.constants if kind == "region"]
+
+    def load(self) -> Callable[[list[Any]], Any]:
+        """The function, which takes a list of inputs and empties it."""
+        names: dict[str, Any] = {"reinterpret": _compat.reinterpret_tensor()}
+        for number, (kind, value) in enumerate(self.constants):
+            if kind == "op":
+                value = operator.attrgetter(value)(torch.ops)
+            names[f"k{number}"] = region_for(value)._run if kind == "region" else value
+        filename = f"<dvm graph {hash(self.text) % 2**32:08x}>"
+        linecache.cache[filename] = (len(self.text), None, self.text.splitlines(True), filename)
+        exec(compile(self.text, filename, "exec"), names)
+        return names["run"]
+
+
+def generate(graph: Graph, owner: Any, inputs_are_guarded: bool) -> Source:
+    """``owner`` has the graph's attributes. Guarded inputs have the strides that were traced."""
+    return _Generator(graph, owner, inputs_are_guarded).run()
+
+
+class _Generator:
+    def __init__(self, graph: Graph, owner: Any, inputs_are_guarded: bool) -> None:
+        self.graph, self.owner = graph, owner
+        self.inputs = graph.find_nodes(op="placeholder")
+        self.names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
+        self.constants: list[tuple[str, Any]] = []
+        self.base: dict[Node, Node] = {}
+        """For a tensor whose strides are certain, the one that it is a view of, or itself."""
+        for node in graph.nodes:
+            parent = node.args[0] if node.args and isinstance(node.args[0], Node) else None
+            rule = RULES.get(op_name(node))
+            if not _has_fixed_layout(node):
+                continue
+            if (
+                rule
+                and rule.role == Role.VIEW
+                and parent in self.base
+                and not op_name(node).startswith("aten.reshape")
+            ):
+                self.base[node] = self.base[parent]
+            elif (
+                (node.op == "placeholder" and inputs_are_guarded)
+                or (node.target is operator.getitem and parent and parent.target is call_region)
+                or (op_name(node) in _CONTIGUOUS_RESULTS and node.meta["val"].is_contiguous())
+            ):
+                self.base[node] = node
+
+    def run(self) -> Source:
+        lines: list[str] = []
+        live: set[Node] = set()
+        for node in reversed(self.graph.nodes):
+            is_view = self.base.get(node, node) is not node
+            is_pure = is_view or node.target is operator.getitem or _is_size(node)
+            if node.op == "placeholder" or (is_pure and node not in live):
+                continue
+            operands = [self.base[node]] if is_view else node.all_input_nodes
+            if node.op == "output":
+                lines.append(f"return {self._text(node.args[0])}")
+            else:
+                dying = [self.names[operand] for operand in operands if operand not in live]
+                lines += [f"del {', '.join(dying)}"] * bool(dying)
+                value = self._view(node) if is_view else self._call(node)
+                lines.append(f"{self.names[node]} = {value}" if node in live else value)
+            live.update(operands)
+        unpack = "".join(f"{self.names[node] if node in live else '_'}, " for node in self.inputs)
+        body = [f"[{unpack}] = inputs", "_ = inputs.clear()", *reversed(lines)]
+        return Source("\n    ".join(["def run(inputs):", *body]) + "\n", tuple(self.constants))
+
+    def _view(self, node: Node) -> str:
+        """A whole chain of views, in one step."""
+        view, base = node.meta["val"], self.base[node]
+        offset = view.storage_offset() - base.meta["val"].storage_offset()
+        return f"reinterpret({self.names[base]}, {tuple(view.shape)}, {view.stride()}, {offset})"
+
+    def _call(self, node: Node) -> str:
+        target: Any = node.target
+        if node.op == "get_attr":
+            return self._constant("object", operator.attrgetter(target)(self.owner))
+        args = list(node.args)
+        if target is operator.getitem:
+            return f"{self._text(args[0])}[{self._text(args[1])}]"
+        if node.op == "call_method":
+            function = f"getattr({self._text(args.pop(0))}, {self._text(target)})"
+        elif node.op == "call_module":
+            function = self._constant("object", operator.attrgetter(target)(self.owner))
+        elif target is call_region:
+            function = self._constant("region", args.pop(0))
+        elif op_name(node) in _METHODS and isinstance(args[0], Node):
+            function = f"{self._text(args.pop(0))}.{_METHODS[op_name(node)]}"
+        elif isinstance(target, torch._ops.OpOverload):
+            function = self._constant("op", str(target))
+        else:
+            function = self._constant("object", target)
+        texts = [self._text(arg) for arg in args]
+        for name, value in node.kwargs.items():
+            is_plain = name.isidentifier() and not keyword.iskeyword(name)
+            text = self._text(value)
+            texts.append(f"{name}={text}" if is_plain else f"**{{{self._text(name)}: {text}}}")
+        return f"{function}({', '.join(texts)})"
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, Node):
+            return self.names[value]
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        if isinstance(value, list | tuple):
+            members = "".join(f"{self._text(member)}, " for member in value)
+            return f"[{members}]" if isinstance(value, list) else f"({members})"
+        if isinstance(value, dict):
+            return f"dict({self._text(list(value.items()))})"
+        if isinstance(value, slice):
+            return f"slice{self._text((value.start, value.stop, value.step))}"
+        return self._constant("object", value)
+
+    def _constant(self, kind: str, value: Any) -> str:
+        self.constants.append((kind, value))
+        return f"k{len(self.constants) - 1}"
+
+
+def _has_fixed_layout(node: Node) -> bool:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.is_conj():
+        return False
+    description: Description = describe(node)
+    if description.problem or value.device.type not in ("cpu", "cuda"):
+        return False
+    numbers = (*description.shape, *description.strides, value.storage_offset())
+    return all(type(number) is int for number in numbers)
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt) and not node.is_impure()

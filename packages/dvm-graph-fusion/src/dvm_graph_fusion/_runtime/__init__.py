@@ -1,0 +1,1 @@
+"""Running regions: the machines and their launch path."""

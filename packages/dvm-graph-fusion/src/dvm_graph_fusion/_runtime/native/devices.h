@@ -1,0 +1,33 @@
+// torch's stable C functions, its thread pool and the CUDA driver, all found at run time.
+#pragma once
+#include "machine.h"
+
+// These throw std::runtime_error, naming what is missing.
+void link_torch(const char* libtorch_cpu_path);
+void link_cuda();
+
+// An at::Tensor is one pointer to its implementation, which Python exposes as `_cdata`. So the
+// address of this struct is the handle that the stable functions take.
+struct TensorHandle {
+  void* implementation;
+
+  char* data() const;  // null if there is none
+  void append_layout(std::vector<Int>& key) const;
+  Int extent() const;  // bytes from the first element to the end of the last
+};
+
+bool select_cpu_machine(const std::string& name);
+Fault run_on_cpu(const Kernel& kernel);
+
+int launch_on_cuda(const Kernel& kernel, void* function, void* stream);
+std::string cuda_error_text(int status);
+
+// Makes a context current while it lives. A new thread has none, and it may be another device's.
+class CudaContextGuard {
+ public:
+  explicit CudaContextGuard(void* context);
+  ~CudaContextGuard();
+
+ private:
+  bool pushed = false;
+};

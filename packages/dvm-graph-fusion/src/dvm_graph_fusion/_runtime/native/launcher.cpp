@@ -1,0 +1,364 @@
+// The launch path: finds the plan for a call's shapes, allocates, and runs the kernels.
+// It uses Python's stable ABI and looks torch's stable C functions up at run time, so one build
+// serves every supported Python and torch.
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+
+#include <cstring>
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+
+#include "devices.h"
+
+namespace {
+
+constexpr size_t MAX_PLANS = 128;
+
+struct PythonError {};
+
+// An owned reference.
+using Object = std::shared_ptr<PyObject>;
+
+PyObject* checked(PyObject* object) { return object ? object : throw PythonError{}; }
+Object own(PyObject* object) { return Object(checked(object), Py_DecRef); }
+Object borrow(PyObject* object) { return own(Py_NewRef(object)); }
+
+[[noreturn]] void fail(PyObject* type, const std::string& message) {
+  PyErr_SetString(type, message.c_str());
+  throw PythonError{};
+}
+
+template <class Function>
+PyObject* guarded(Function function) {
+  try {
+    return function();
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+    return nullptr;
+  }
+}
+
+Int as_int(PyObject* number) {
+  const Int value = PyLong_AsLongLong(number);
+  return value == -1 && PyErr_Occurred() ? throw PythonError{} : value;
+}
+
+PyObject *tensor_type, *parameter_type, *reinterpret_tensor, *cdata_name;
+
+TensorHandle handle_of(PyObject* tensor) {
+  PyObject* address = checked(PyObject_GetAttr(tensor, cdata_name));
+  const TensorHandle handle{PyLong_AsVoidPtr(address)};
+  Py_DECREF(address);
+  return handle;
+}
+
+struct Allocation {
+  size_t buffer;
+  Object arguments;  // for the allocator, or for reinterpret_tensor; null reuses the donor as it is
+  Int donor;
+};
+
+struct Launch {
+  Kernel kernel;
+  void* cuda_function;
+};
+
+struct Plan {
+  size_t buffer_count = 0;
+  std::vector<Allocation> allocations;
+  std::vector<Launch> launches;
+  std::vector<size_t> outputs;
+};
+
+struct KeyHash {
+  size_t operator()(const std::vector<Int>& key) const {
+    return std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), 8 * key.size()});
+  }
+};
+
+// A call's arguments and allocations, by buffer number.
+struct Buffers {
+  std::vector<PyObject*> objects;
+  std::vector<char*> pointers;
+  ~Buffers() { for (PyObject* object : objects) Py_XDECREF(object); }
+};
+
+class Launcher {
+ public:
+  std::string kinds;  // one letter for each argument: tensor, symbol or number
+  Object make_plan, fall_back, allocate, current_stream;
+  void* cuda_context = nullptr;
+  std::unordered_map<std::vector<Int>, std::shared_ptr<const Plan>, KeyHash> plans;
+
+  PyObject* call(PyObject* args) {
+    if (size_t(PyTuple_Size(args)) != kinds.size())
+      fail(PyExc_TypeError, "the region takes " + std::to_string(kinds.size()) + " arguments");
+    Buffers buffers;
+    std::vector<Int> key;
+    std::shared_ptr<const Plan> plan;
+    if (describe(args, key, buffers)) plan = find_plan(args, key);
+    if (!plan) return PyObject_Call(fall_back.get(), args, nullptr);
+
+    const CudaContextGuard context(cuda_context);
+    allocate_buffers(*plan, args, buffers);
+    void* stream = cuda_context ? PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get())
+                                : nullptr;
+    for (const Launch& launch : plan->launches) run(launch, args, buffers, stream);
+
+    PyObject* outputs = checked(PyTuple_New(plan->outputs.size()));
+    for (size_t n = 0; n < plan->outputs.size(); ++n) {
+      const size_t buffer = plan->outputs[n];
+      PyObject* output = buffer < kinds.size() ? PyTuple_GetItem(args, buffer) : buffers.objects[buffer];
+      PyTuple_SetItem(outputs, n, Py_NewRef(output));
+    }
+    return outputs;
+  }
+
+ private:
+  // Returns false for a tensor that has no plain memory.
+  bool describe(PyObject* args, std::vector<Int>& key, Buffers& buffers) const {
+    key.reserve(12 * kinds.size());
+    buffers.pointers.reserve(kinds.size() + 16);
+    buffers.pointers.resize(kinds.size());
+    for (size_t n = 0; n < kinds.size(); ++n) {
+      PyObject* arg = PyTuple_GetItem(args, n);
+      if (kinds[n] == 's') key.push_back(as_int(arg));
+      if (kinds[n] != 't') continue;
+      PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(arg));
+      if (type != tensor_type && type != parameter_type) return false;
+      const TensorHandle tensor = handle_of(arg);
+      if (!(buffers.pointers[n] = tensor.data())) return false;
+      tensor.append_layout(key);
+    }
+    return true;
+  }
+
+  std::shared_ptr<const Plan> find_plan(PyObject* args, const std::vector<Int>& key) {
+    if (const auto found = plans.find(key); found != plans.end()) return found->second;
+    const Object made = own(PyObject_Call(make_plan.get(), args, nullptr));
+    const auto plan = made.get() == Py_None ? nullptr : read_plan(made.get(), args);
+    // Held by value here, so that eviction cannot free a plan that another thread is running.
+    if (plans.size() >= MAX_PLANS) plans.erase(std::next(plans.begin(), KeyHash()(key) % MAX_PLANS));
+    return plans[key] = plan;
+  }
+
+  // See MachineRunner._make_plan for the layout.
+  std::shared_ptr<const Plan> read_plan(PyObject* made, PyObject* args) const {
+    PyObject *allocations, *launches, *outputs;
+    if (!PyArg_ParseTuple(made, "O!O!O!", &PyList_Type, &allocations, &PyList_Type, &launches,
+                          &PyTuple_Type, &outputs))
+      throw PythonError{};
+    auto plan = std::make_shared<Plan>();
+    std::vector<Int> extents(kinds.size());
+    for (size_t n = 0; n < kinds.size(); ++n)
+      if (kinds[n] == 't') extents[n] = handle_of(PyTuple_GetItem(args, n)).extent();
+
+    for (Py_ssize_t n = 0; n < PyList_Size(allocations); ++n) {
+      Int buffer, donor, bytes;
+      PyObject* arguments;
+      if (!PyArg_ParseTuple(PyList_GetItem(allocations, n), "LLLO", &buffer, &donor, &bytes, &arguments))
+        throw PythonError{};
+      const bool has_donor = donor >= 0 && donor < Int(kinds.size()) && bytes <= extents[donor];
+      if (buffer < Int(kinds.size()) || buffer > 1 << 20 || !(has_donor || donor == -1) ||
+          !(PyTuple_Check(arguments) || (has_donor && arguments == Py_None)))
+        fail(PyExc_ValueError, "malformed plan: a bad allocation");
+      if (Int(extents.size()) <= buffer) extents.resize(buffer + 1);
+      extents[buffer] = bytes;
+      plan->allocations.push_back({size_t(buffer), arguments == Py_None ? nullptr : borrow(arguments), donor});
+    }
+    plan->buffer_count = extents.size();
+
+    plan->launches.resize(PyList_Size(launches));
+    for (size_t n = 0; n < plan->launches.size(); ++n)
+      read_launch(PyList_GetItem(launches, n), extents, plan->launches[n]);
+
+    for (Py_ssize_t n = 0; n < PyTuple_Size(outputs); ++n) {
+      const size_t buffer = as_int(PyTuple_GetItem(outputs, n));
+      if (buffer >= extents.size() || extents[buffer] <= 0)
+        fail(PyExc_ValueError, "malformed plan: an output has no buffer");
+      plan->outputs.push_back(buffer);
+    }
+    return plan;
+  }
+
+  void read_launch(PyObject* described, const std::vector<Int>& extents, Launch& launch) const {
+    const char* bytes;
+    Py_ssize_t size;
+    unsigned long long function;
+    if (!PyArg_ParseTuple(described, "y#K", &bytes, &size, &function)) throw PythonError{};
+    if (size != sizeof(Kernel))
+      fail(PyExc_ValueError, "malformed bytecode: wrong length; was the extension rebuilt?");
+    std::memcpy(&launch.kernel, bytes, size);
+    launch.cuda_function = reinterpret_cast<void*>(function);
+    const std::string problem = prepare(launch.kernel, cuda_context, extents);
+    if (!problem.empty()) fail(PyExc_ValueError, "malformed bytecode: " + problem);
+    for (int n = 0; n < launch.kernel.constant_count; ++n) {
+      const int argument = launch.kernel.constant_arguments[n];
+      if (argument >= 0 && (size_t(argument) >= kinds.size() || kinds[argument] != 'n'))
+        fail(PyExc_ValueError, "malformed bytecode: a constant has no argument");
+    }
+  }
+
+  void allocate_buffers(const Plan& plan, PyObject* args, Buffers& buffers) const {
+    buffers.objects.resize(plan.buffer_count);
+    buffers.pointers.resize(plan.buffer_count);
+    for (const auto& [buffer, arguments, donor] : plan.allocations) {
+      PyObject*& tensor = buffers.objects[buffer];
+      if (donor < 0) {
+        tensor = checked(PyObject_Call(allocate.get(), arguments.get(), nullptr));
+        buffers.pointers[buffer] = handle_of(tensor).data();
+        continue;
+      }
+      PyObject* memory = PyTuple_GetItem(args, donor);
+      tensor = !arguments ? Py_NewRef(memory)
+                          : checked(PyObject_CallFunctionObjArgs(
+                                reinterpret_tensor, memory, PyTuple_GetItem(arguments.get(), 0),
+                                PyTuple_GetItem(arguments.get(), 1), nullptr));
+      buffers.pointers[buffer] = buffers.pointers[donor];
+    }
+  }
+
+  void run(const Launch& launch, PyObject* args, const Buffers& buffers, void* stream) const {
+    Kernel kernel = launch.kernel;
+    for (int n = 0; n < kernel.operand_count; ++n) {
+      Operand& operand = kernel.operands[n];
+      if (operand.kind != KIND_POSITION)
+        operand.address = Int(buffers.pointers[operand.buffer] + operand.address * item_size(operand.kind));
+    }
+    for (int n = 0; n < kernel.constant_count; ++n) {
+      if (kernel.constant_arguments[n] < 0) continue;
+      PyObject* number = PyTuple_GetItem(args, kernel.constant_arguments[n]);
+      if (kernel.int_constants >> n & 1) {
+        kernel.constants[n] = as_int(number);
+      } else {
+        const float value = PyFloat_AsDouble(number);
+        if (value == -1 && PyErr_Occurred()) throw PythonError{};
+        std::memcpy(&kernel.constants[n], &value, sizeof value);
+      }
+    }
+
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = cuda_context ? launch_on_cuda(kernel, launch.cuda_function, stream) : run_on_cpu(kernel);
+    Py_END_ALLOW_THREADS
+    if (!status) return;
+    if (cuda_context) fail(PyExc_RuntimeError, "CUDA error: " + cuda_error_text(status));
+    if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
+    if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
+    fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
+  }
+};
+
+struct LauncherObject {
+  PyObject_HEAD
+  Launcher* launcher;
+};
+
+Launcher*& launcher_of(PyObject* self) { return reinterpret_cast<LauncherObject*>(self)->launcher; }
+
+PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject*) {
+  return guarded([&] {
+    const char* kinds;
+    PyObject *make_plan, *fall_back, *allocate, *current_stream = Py_None;
+    unsigned long long context = 0;
+    if (!PyArg_ParseTuple(args, "sOOO|OK", &kinds, &make_plan, &fall_back, &allocate,
+                          &current_stream, &context))
+      throw PythonError{};
+    if (context) link_cuda();
+    std::unique_ptr<Launcher> launcher(new Launcher{
+        kinds, borrow(make_plan), borrow(fall_back), borrow(allocate), borrow(current_stream),
+        reinterpret_cast<void*>(context), {}});
+    PyObject* self = checked(PyType_GenericAlloc(type, 0));
+    launcher_of(self) = launcher.release();
+    return self;
+  });
+}
+
+void launcher_free(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  delete launcher_of(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+PyObject* launcher_call(PyObject* self, PyObject* args, PyObject*) {
+  return guarded([&] { return launcher_of(self)->call(args); });
+}
+
+PyObject* launcher_plan_count(PyObject* self, PyObject*) {
+  return PyLong_FromSize_t(launcher_of(self)->plans.size());
+}
+
+PyObject* link_libraries(PyObject*, PyObject* args) {
+  return guarded([&] {
+    const char* libtorch;
+    PyObject* probe;
+    if (!PyArg_ParseTuple(args, "sOOOO", &libtorch, &tensor_type, &parameter_type,
+                          &reinterpret_tensor, &probe))
+      throw PythonError{};
+    for (PyObject* kept : {tensor_type, parameter_type, reinterpret_tensor}) Py_INCREF(kept);
+    link_torch(libtorch);
+    return PyLong_FromVoidPtr(handle_of(probe).data());
+  });
+}
+
+PyObject* select_machine(PyObject*, PyObject* name) {
+  const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
+  return text ? PyBool_FromLong(select_cpu_machine(text)) : nullptr;
+}
+
+PyObject* verify(PyObject*, PyObject* args) {
+  return guarded([&] {
+    const char* bytes;
+    Py_ssize_t size;
+    int for_cuda;
+    PyObject* lengths;
+    if (!PyArg_ParseTuple(args, "y#pO!", &bytes, &size, &for_cuda, &PyList_Type, &lengths))
+      throw PythonError{};
+    if (size != sizeof(Kernel)) return PyUnicode_FromString("wrong length");
+    std::vector<Int> extents;
+    for (Py_ssize_t n = 0; n < PyList_Size(lengths); ++n) extents.push_back(as_int(PyList_GetItem(lengths, n)));
+    Kernel kernel;
+    std::memcpy(&kernel, bytes, size);
+    return PyUnicode_FromString(prepare(kernel, for_cuda, extents).c_str());
+  });
+}
+
+PyMethodDef launcher_methods[] = {
+    {"plan_count", launcher_plan_count, METH_NOARGS, "How many plans are cached."}, {}};
+
+PyType_Slot launcher_slots[] = {{Py_tp_new, reinterpret_cast<void*>(launcher_new)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(launcher_free)},
+                                {Py_tp_call, reinterpret_cast<void*>(launcher_call)},
+                                {Py_tp_methods, launcher_methods},
+                                {}};
+
+PyType_Spec launcher_spec = {"dvm_graph_fusion._runtime._native.Launcher", sizeof(LauncherObject), 0,
+                             Py_TPFLAGS_DEFAULT, launcher_slots};
+
+PyMethodDef functions[] = {
+    {"link", link_libraries, METH_VARARGS, "Finds torch's functions. Returns the probe tensor's address."},
+    {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
+    {"verify", verify, METH_VARARGS, "What is wrong with some bytecode, or an empty string."},
+    {}};
+
+PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() {
+  return guarded([] {
+    const Object module = own(PyModule_Create(&module_definition));
+    cdata_name = checked(PyUnicode_InternFromString("_cdata"));
+    if (PyModule_AddObjectRef(module.get(), "Launcher", own(PyType_FromSpec(&launcher_spec)).get()) ||
+        PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS))
+      throw PythonError{};
+    return Py_NewRef(module.get());
+  });
+}

@@ -1,0 +1,26 @@
+// What the launcher needs from the verifier and from the CPU machine's builds.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "bytecode.h"
+
+// Checks a kernel and fills in its derived fields. Returns what is wrong with it, or "".
+// `extents` holds each buffer's length in bytes. A kernel that passes touches no other memory.
+std::string prepare(Kernel& kernel, bool for_cuda, const std::vector<Int>& extents);
+
+// Tiles (CPU) or blocks (CUDA) for each part of a split.
+Int count_tiles(const Kernel& kernel, bool for_cuda);
+
+Int shared_bytes(const Kernel& kernel);
+
+enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_MEMORY };
+
+struct CpuMachine {
+  const char* name;
+  // Finds the vector math functions. `libtorch` and `libmvec` come from dlopen, and may be null.
+  void (*link)(void* libtorch, void* libmvec);
+  Fault (*run)(const Kernel& kernel, Int first_tile, Int end_tile);
+};
+
+extern const CpuMachine portable_machine, avx2_machine, avx512_machine;

@@ -1,0 +1,103 @@
+"""Shared by the tests: run a function through the compiler, and compare it with eager."""
+
+import pytest
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+import dvm_graph_fusion as dvm
+from dvm_graph_fusion._frontend.lowering import op_name
+from dvm_graph_fusion._frontend.rewrite import fuse_graph
+from dvm_graph_fusion._frontend.rules import RULES, Role
+from dvm_graph_fusion._options import Options
+from dvm_graph_fusion._routes.codegen import add_region_call, generate
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ROUTES = ["backend", "inductor"]
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [*FLOATS, torch.int32, torch.int64, torch.bool]
+
+
+class Fused:
+    """A function traced to ATen ops and fused, without the seconds that Dynamo takes."""
+
+    def __init__(self, function, *args, dynamic=False, **options):
+        mode = "symbolic" if dynamic else "fake"
+        with enable_python_dispatcher():
+            self.module = make_fx(function, tracing_mode=mode)(*args)
+        graph = self.module.graph
+        self.programs, self.declined = fuse_graph(graph, Options(**options), add_region_call, True)
+        self.source = generate(graph, self.module, inputs_are_guarded=False)
+        self.regions = self.source.regions
+        self._run = self.source.load()
+
+    def __call__(self, *args):
+        return self._run(tree_leaves(args))
+
+    @property
+    def left(self):
+        """The ATen ops that still do work in the graph."""
+        names = [op_name(node) for node in self.module.graph.nodes]
+        return [
+            name
+            for name in names
+            if name.startswith("aten.")
+            and not name.startswith(("aten.sym_", "aten.empty"))
+            and not (name in RULES and RULES[name].role in (Role.VIEW, Role.CONSTANT))
+        ]
+
+    @property
+    def launches(self):
+        """The kernels of the last call. A region that fell back to the reference has no plan."""
+        return [launch for r in self.regions for launch in r._machine.last_plan.launches]
+
+
+def assert_same(actual, expected, **tolerances):
+    """Values, dtypes and shapes; and strides, wherever they have a meaning."""
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+    for ours, eager in zip(actual, expected, strict=True):
+        if isinstance(eager, torch.Tensor) and eager.numel():
+            dims = [dim for dim, size in enumerate(eager.shape) if size > 1]
+            assert [ours.stride(d) for d in dims] == [eager.stride(d) for d in dims]
+
+
+def check(function, *args, left=(), kernels=None, dynamic=False, **tolerances):
+    """The function matches eager, leaves its inputs alone, and only ``left`` stays with ATen."""
+    before = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    fused = Fused(function, *args, dynamic=dynamic)
+    assert_same(fused(*args), function(*args), **tolerances)
+    torch.testing.assert_close(list(args), before, rtol=0, atol=0, equal_nan=True)
+    assert [name.split(".")[1] for name in fused.left] == list(left), fused.declined
+    launches = fused.launches
+    assert kernels is None or len(launches) == kernels, "\n".join(map(str, launches))
+    return fused
+
+
+def compiled(function, route, options=None, **compile_options):
+    """``torch.compile`` by one of the two ways in."""
+    if route == "backend":
+        return torch.compile(function, backend="dvm", options=options, **compile_options)
+    inductor = torch.compile(function, **compile_options)
+
+    def call(*args, **kwargs):
+        with dvm.enable(**(options or {})):
+            return inductor(*args, **kwargs)
+
+    return call
+
+
+def fused_ops():
+    return {op.split(".")[1] for region in dvm.report().regions for op in region.ops}
+
+
+def reasons():
+    return {entry.subject: entry.detail for entry in dvm.report().declined}
+
+
+def sample(shape, dtype=torch.float32, device="cpu"):
+    if dtype.is_floating_point:
+        return torch.randn(shape).to(device, dtype)
+    low, high = (0, 2) if dtype == torch.bool else (-9, 10)
+    return torch.randint(low, high, shape).to(device, dtype)

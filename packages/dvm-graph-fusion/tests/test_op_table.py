@@ -1,0 +1,108 @@
+"""Every op of the table, on every machine, against its reference."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from support import DTYPES
+
+from dvm_graph_fusion._ir.ops import OPS, REDUCTIONS
+from dvm_graph_fusion._ir.program import Output, Program, Value
+from dvm_graph_fusion._ir.reference import interpret
+from dvm_graph_fusion._runtime.region import Region
+
+SPECIAL = {
+    "float32": [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 7.25, 1e-40, 1e30, -1e30, 80.0]
+    + [math.inf, -math.inf, math.nan],
+    "int64": [0, 1, -1, 2, -2, 3, 7, -7, 2**40 + 1, -(2**40), 2**63 - 1],
+    "int32": [0, 1, -1, 2, -2, 3, 7, -7, 2**31 - 1, -(2**31) + 1],
+    "bool": [False, True],
+}
+LOGICAL = ("and", "or", "xor", "not")
+
+
+def run_both(values, args):
+    shape = values[-1].shape
+    strides = torch.empty(shape).stride()
+    program = Program(str(args[0].device), tuple(values), (Output(len(values) - 1, strides),))
+    region = Region(program)
+    (actual,) = region._run(*args)
+    assert region._machine.last_plan is not None
+    return actual, interpret(program, args)[0]
+
+
+def inputs(args):
+    names = [str(arg.dtype).removeprefix("torch.") for arg in args]
+    return [Value("tensor", (), tuple(a.shape), names[n], (n,)) for n, a in enumerate(args)]
+
+
+def table_cases():
+    for op in OPS.values():
+        if op.reference and op.name != "checked_index":
+            yield from [(op.name, "bool" if op.name in LOGICAL else "float32")] * bool(op.floats)
+            yield from [(op.name, "int32"), (op.name, "int64")] * bool(op.ints)
+
+
+@pytest.mark.parametrize(("name", "dtype"), table_cases())
+def test_elementwise_op_on_special_values(machine, name, dtype):
+    op = OPS[name]
+    dtypes = ["bool", dtype, dtype] if name == "where" else [dtype] * op.arity
+    rows = list(itertools.product(*(SPECIAL[each] for each in dtypes)))
+    if dtype != "float32" and name in ("floor_div", "trunc_div", "remainder"):
+        rows = [row for row in rows if row[1] != 0]
+    if dtype != "float32" and name == "pow":
+        rows = [row for row in rows if abs(row[1]) < 64]
+    if dtype == "float32" and name in ("floor_div", "remainder"):
+        # Eager's own vector fmod is undefined where the quotient overflows.
+        rows = [(a, b) for a, b in rows if not (math.isfinite(a) and abs(a) > 1e37 * abs(b) > 0)]
+    columns = zip(zip(*rows, strict=True), dtypes, strict=True)
+    args = [torch.tensor(c, dtype=getattr(torch, d), device=machine) for c, d in columns]
+    step = Value(name, tuple(range(op.arity)), (len(rows),), op.result or dtype)
+    torch.testing.assert_close(*run_both([*inputs(args), step], args), equal_nan=True)
+
+
+@pytest.mark.parametrize("target", DTYPES, ids=str)
+@pytest.mark.parametrize("source", DTYPES, ids=str)
+def test_cast(machine, source, target):
+    numbers = torch.randn(1000) * 10.0 ** torch.randint(-9, 5, (1000,))
+    if source.is_floating_point and target not in (torch.int32, torch.int64):
+        edges = [*SPECIAL["float32"], 65504.0, 65519.9, 65520.0, 2**-24, 2**-25, 1 + 2**-8]
+        numbers = torch.cat([numbers, torch.tensor(edges)])
+    x = numbers.to(machine, source)
+    cast = Value("cast", (0,), tuple(x.shape), str(target).removeprefix("torch."))
+    # Casting on to float32 makes the machine round in a register, not in the store.
+    for steps in ([cast], [cast, Value("cast", (1,), cast.shape, "float32")]):
+        actual, expected = run_both([*inputs([x]), *steps], [x])
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ((7,), (0,)),
+        ((300_001,), (0,)),
+        ((37, 3), (1,)),
+        ((37, 48), (1,)),
+        ((5, 768), (1,)),
+        ((3, 20_000), (1,)),
+        ((700, 768), (1,)),
+        ((3, 37), (0,)),
+        ((5000, 3), (0,)),
+        ((1001, 1100), (0,)),
+        ((9, 5, 33), (0, 2)),
+        ((9, 50, 33), (1,)),
+        ((3, 4, 5, 6, 17), (0, 2, 4)),
+        ((3, 4, 5, 6, 17), (1, 3)),
+    ],
+    ids=str,
+)
+def test_reduction(machine, name, dtype, shape, dims):
+    # Whole numbers make every order of summing exact; their sign keeps padding from hiding.
+    x = torch.randint(1, 50, shape).to(machine, dtype) * (-1 if name == "amax" else 1)
+    kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+    (value,) = inputs([x])
+    actual, expected = run_both([value, Value(name, (0,), kept, value.dtype, dims)], [x])
+    assert torch.equal(actual, expected)

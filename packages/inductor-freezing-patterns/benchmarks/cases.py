@@ -15,7 +15,11 @@ def text(name, batch, length, padded=False, **settings):
     if padded:
         lengths = torch.randint(length // 2, length, (batch, 1))
         inputs["attention_mask"] = (torch.arange(length) < lengths).long()
-    return getattr(transformers, f"{name}Model")(config), inputs
+    model = getattr(transformers, f"{name}Model")(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # Norms and biases start as ones and zeros, which hide mistakes.
+            parameter.data += torch.randn_like(parameter) * 0.05
+    return model, inputs
 
 
 def vision(name, batch, **settings):

@@ -145,6 +145,15 @@ def test_half_precision_is_rounded_once(dtype):
     assert (weight != (exact.a.weight * scale.view(4, 1, 1, 1)).to(dtype)).float().mean() < 0.01
 
 
+@pytest.mark.parametrize(
+    ("factor", "choice", "left"), [(0.3, None, 9), (0.25, None, 0), (0.3, True, 0)]
+)
+def test_a_deep_bfloat16_model_is_rounded_again_only_on_request(factor, choice, left):
+    blocks = [Net(lambda m, x: m.a(x) * factor, a=nn.Linear(4, 4)) for _ in range(9)]
+    net, x = nn.Sequential(*blocks).bfloat16(), torch.randn(3, 4).bfloat16()
+    assert freeze(net, x, tolerance=2e-2, fold_linear=choice).after["mul"] == left
+
+
 @pytest.mark.parametrize(("factor", "reason"), [(3e5, "not finite"), (1e-6, "too small")])
 def test_float16_range_is_respected(factor, reason):
     net = Net(lambda m, x: m.a(x) * factor, a=nn.Linear(4, 4, bias=False)).half()

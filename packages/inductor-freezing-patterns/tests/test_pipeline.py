@@ -20,6 +20,12 @@ def test_tables_from_weights_and_sizes_are_folded(device):
     assert (after["iota"], after["cos"], after["mul"]) == (0, 0, 1)
 
 
+def test_a_table_for_16_bit_arithmetic_is_stored_unrounded(device):
+    net = Net(lambda m, x: x * m.w.cos().to(x.dtype)[None], w=torch.rand(4))
+    _, after, gm = freeze(net, torch.randn(5, 4).bfloat16())
+    assert (after["cos"], [buffer.dtype for buffer in gm.buffers()]) == (0, [torch.float32])
+
+
 def test_huge_results_are_not_stored():
     net = Net(lambda m, x: x + m.w[:, None] * m.w, w=torch.rand(1100))
     assert freeze(net, torch.randn(1)).after["mul"] == 1

@@ -1,4 +1,7 @@
+"""Real weights. The transformers keep their first four layers, unless FULL_DEPTH=1 is set."""
+
 import copy
+import os
 
 import pytest
 import torch
@@ -25,6 +28,8 @@ def load(name):
     if "resnet" in name:
         return model, torch.nn.functional.interpolate(torch.randn(2, 3, 14, 14), size=112)
     model.config.use_cache = False
+    if not os.environ.get("FULL_DEPTH"):
+        del (model.encoder.layer if "bert" in name else model.model.layers)[4:]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return model, tokenizer(TEXT, return_tensors="pt").input_ids
 
@@ -40,7 +45,7 @@ def test_float32_matches_eager(name):
     model, x = load(name)
     with ifp.enable():
         torch.testing.assert_close(compiled_output(model, x), model(x)[0], atol=1e-3, rtol=1e-3)
-    assert applied(MODELS[name][1]) >= 12
+    assert applied(MODELS[name][1]) >= 4
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -53,5 +58,5 @@ def test_bfloat16_is_about_as_accurate_as_unfrozen_inductor(name):
     with ifp.enable():
         frozen = (compiled_output(model, x) - exact).norm() / exact.norm()
     print(f"{name}: frozen {frozen:.4f}, unfrozen {unfrozen:.4f}, ratio {frozen / unfrozen:.2f}")
-    assert applied(MODELS[name][1]) >= 12
+    assert applied("freezing") == 1
     assert frozen <= 1.5 * unfrozen

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ._affine import Operation, as_operation, carry_axis, compose, is_rearrangement
 from ._frozen_graph import FrozenGraph, only_user, value_of
-from ._layers import Layer, as_layer, check_bias, copy_cost, layers, rescale_outputs
+from ._layers import Layer, as_layer, check_bias, copy_cost, layers, rescale_outputs, rounding_cost
 
 aten = torch.ops.aten
 
@@ -35,7 +35,8 @@ def fold_attention_scales(frozen: FrozenGraph) -> int:
         for piece in _pieces(layer):
             if found := _scale_after(frozen, piece.node):
                 with frozen.attempt("fold_attention_scale", found[0]):
-                    frozen.options.check("fold_attention_scale", copy_cost(frozen, layer))
+                    cost = rounding_cost(frozen, layer, [found[1].step]) or copy_cost(frozen, layer)
+                    frozen.options.check("fold_attention_scale", cost)
                     check_bias(frozen, layer)
                     _fold(frozen, layer, piece, *found)
                     count += 1

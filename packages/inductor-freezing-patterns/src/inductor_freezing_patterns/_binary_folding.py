@@ -14,7 +14,7 @@ from ._affine import (
     is_rearrangement,
 )
 from ._frozen_graph import FrozenGraph, only_user, value_of
-from ._layers import Layer, as_layer, check_bias, layers, rescale_outputs
+from ._layers import Layer, as_layer, check_bias, layers, rescale_outputs, rounding_cost
 from ._options import DeclinedError
 
 
@@ -30,11 +30,13 @@ def fold_binary_ops(frozen: FrozenGraph) -> int:
             continue
         rewrite = "fold_conv" if layer.is_conv else "fold_linear"
         with frozen.attempt(rewrite, node):
-            frozen.options.check(rewrite)
             if not chain:
                 raise DeclinedError(obstacle)
+            steps = [step for step in chain.values() if step]
+            frozen.options.check(rewrite, rounding_cost(frozen, layer, steps))
             check_bias(frozen, layer)
-            _fold(frozen, layer, chain)
+            scale, shift = compose(frozen, steps, layer.width, layer.device)
+            _bypass(frozen, list(chain), rescale_outputs(frozen, layer, scale, shift))
             count += 1
     return count
 
@@ -68,18 +70,17 @@ def _chain_after(frozen: FrozenGraph, layer: Layer) -> tuple[dict[Node, Step | N
             else:
                 obstacle = "the result is kept in more precision than the layer has"
     else:
-        if any(as_operation(frozen, user) for user in node.users):
+        if is_rounded and any(as_operation(frozen, user) for user in node.users):
             obstacle = "the layer's output has other users"
     return dict(list(seen.items())[:length]), obstacle
 
 
-def _fold(frozen: FrozenGraph, layer: Layer, chain: dict[Node, Step | None]) -> None:
-    steps = [step for step in chain.values() if step]
-    result = rescale_outputs(frozen, layer, *compose(frozen, steps, layer.width, layer.device))
-    last = next(reversed(chain))
+def _bypass(frozen: FrozenGraph, chain: list[Node], result: Node) -> None:
+    """Give the chain's users the folded layer's result, in the shape and dtype that they had."""
+    last = chain[-1]
     for node in filter(is_rearrangement, chain):
         result = frozen.call(last, node.target, result, *node.args[1:], **node.kwargs)
     dtype: torch.dtype = value_of(last).dtype
-    if dtype != layer.dtype:
+    if dtype != value_of(result).dtype:
         result = frozen.call(last, CASTS[0], result, dtype)
     frozen.replace(last, result)

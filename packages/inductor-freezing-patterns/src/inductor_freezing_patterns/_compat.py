@@ -119,6 +119,7 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
 
 def canonicalize(gm: GraphModule) -> None:
     _view_to_reshape(gm)
+    gm.graph.eliminate_dead_code()
     gm.graph = _cse(gm.graph)
 
 
@@ -159,7 +160,7 @@ def stock_pattern_passes(*, with_packing: bool) -> list[Any]:
 @functools.cache
 def _packing_registration() -> Callable[[], None]:
     register = require("torch._inductor.fx_passes.mkldnn_fusion", "_mkldnn_weight_pack_init")
-    return pattern_matcher().init_once_fakemode(lambda: register())
+    return pattern_matcher().init_once_fakemode(lambda *_: register())
 
 
 def pattern_origin(entry: Any) -> str:

@@ -8,6 +8,8 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from . import _compat
+from ._affine import is_float_cast
+from ._aliasing import may_alias_input, readers
 from ._frozen_graph import FrozenGraph, value_of
 from ._recipes import Recipe
 
@@ -33,10 +35,13 @@ def fold_constants(frozen: FrozenGraph) -> int:
             folded.append(node)
 
     # Inductor generates what needs no weight, such as arange, more cheaply than it loads it.
+    left = {kept for node in folded for kept in _fused_rounding(frozen, node)}
     needed = [
         node
         for node in folded
-        if recipes[node].sources and any(user not in recipes for user in node.users)
+        if recipes[node].sources
+        and node not in left
+        and any(user not in recipes or user in left for user in node.users)
     ]
     stored = frozen.constants([_aligned(frozen, node) for node in needed])
     for node, constant in zip(needed, stored, strict=True):
@@ -44,6 +49,24 @@ def fold_constants(frozen: FrozenGraph) -> int:
     for node in reversed(folded):
         frozen.erase_unused(node)
     return len(needed)
+
+
+def _fused_rounding(frozen: FrozenGraph, node: Node) -> list[Node]:
+    """A cast of a small table to 16 bits, with its views, if only arithmetic on inputs reads it.
+
+    Inductor's kernels skip such a rounding, so storing its result would lose accuracy.
+    """
+    if not is_float_cast(node) or _stored_bytes(value_of(node.args[0])) > SMALL_BYTES:
+        return []
+    if not value_of(node).element_size() == 2 < value_of(node.args[0]).element_size():
+        return []
+    views = [reader for reader in readers(node) if may_alias_input(reader)]
+    for reader in set(readers(node)) - set(views):
+        if reader in frozen.recipes or torch.Tag.pointwise not in getattr(
+            reader.target, "tags", ()
+        ):
+            return []
+    return [node, *views]
 
 
 def _is_pure(node: Node) -> bool:

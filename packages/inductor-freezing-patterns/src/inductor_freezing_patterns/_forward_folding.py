@@ -27,6 +27,7 @@ from ._layers import (
     exact_bias,
     exact_weight,
     round_parts,
+    rounding_cost,
     scale_channels,
 )
 from ._options import DeclinedError
@@ -129,7 +130,7 @@ def _fold(frozen: FrozenGraph, affine: Affine, rewrite: str) -> None:
     consumers = _consumers(frozen, affine.result, affine.axis)
     new_parts = []
     for layer in consumers:
-        frozen.options.check(rewrite, copy_cost(frozen, layer))
+        frozen.options.check(rewrite, rounding_cost(frozen, layer) or copy_cost(frozen, layer))
         steps = [operation.step for operation in affine.operations]
         scale, shift = compose(frozen, steps, layer.input_width, layer.device)
         if shift and (layer.is_padded or layer.is_transposed):

@@ -1,5 +1,6 @@
 """Linears and convolutions with constant weights, and the arithmetic that rebuilds them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ._affine import Step
 from ._frozen_graph import FrozenGraph, value_of
 from ._options import DeclinedError
 from ._recipes import Recipe
@@ -16,6 +18,7 @@ aten = torch.ops.aten
 LAYER_OPS = (aten.mm.default, aten.addmm.default, aten.convolution.default)
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 CHEAP_COPY_BYTES = 1 << 20
+SHALLOW_LAYERS = 8
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,9 @@ class Layer:
 
 
 def layers(frozen: FrozenGraph) -> list[Node]:
-    return [node for node in frozen.graph.nodes if node.target in LAYER_OPS]
+    return sorted(
+        n for op in LAYER_OPS for n in frozen.graph.find_nodes(op="call_function", target=op)
+    )
 
 
 def as_layer(frozen: FrozenGraph, node: Node) -> Layer | None:
@@ -122,6 +127,26 @@ def copy_cost(frozen: FrozenGraph, layer: Layer) -> str | None:
     if is_copied_anyway or frozen.recipes[layer.weight].function is _rounded:
         return None
     return "it would hold a second copy of a large weight"
+
+
+def rounding_cost(frozen: FrozenGraph, layer: Layer, steps: Sequence[Step] = ()) -> str | None:
+    """Why folding these steps, or anything if none is given, would cost too much accuracy.
+
+    A weight's rounding error is the same at every position, so it builds up from layer to layer
+    where that of the activations averages out. It doubles the error of a bfloat16 ResNet-50.
+    """
+    if layer.dtype != torch.bfloat16 or (steps and all(map(_is_power_of_two, steps))):
+        return None
+    only_adds_bias = [(s.kind, s.gain, s.weight) for s in steps] == [("add", 1, 1)]
+    if (only_adds_bias and not layer.bias) or len(layers(frozen)) <= SHALLOW_LAYERS:
+        return None
+    return "rounding a deep model's bfloat16 weights again would cost accuracy"
+
+
+def _is_power_of_two(step: Step) -> bool:
+    if step.kind == "add" or isinstance(step.constant, Recipe):
+        return False
+    return abs(math.frexp(step.constant)[0]) == 0.5
 
 
 def exact_weight(frozen: FrozenGraph, layer: Layer) -> Recipe:

@@ -20,6 +20,7 @@ from ._layers import (
     exact_weight,
     layers,
     round_parts,
+    rounding_cost,
 )
 from ._options import DeclinedError
 
@@ -53,7 +54,7 @@ def add_summed_layers(frozen: FrozenGraph) -> int:
         if not same_shape(value_of(first), value_of(second)):
             continue
         with frozen.attempt(_name(left), node):
-            frozen.options.check(_name(left))
+            frozen.options.check(_name(left), rounding_cost(frozen, left))
             check_bias(frozen, left)
             check_bias(frozen, right)
             weight, bias = (

@@ -11,6 +11,7 @@ from torch.fx import Node
 from . import _compat
 from ._frozen_graph import FrozenGraph, value_of
 from ._layers import Layer, as_layer, layers
+from ._options import LEDGER
 
 aten = torch.ops.aten
 
@@ -37,7 +38,17 @@ def _check_packing(frozen: FrozenGraph, check: Callable[[Any], bool], match: Any
     node = match.output_node()
     if node.target is aten.add.Tensor and (node.kwargs or not isinstance(node.args[1], Node)):
         return False
+    if _is_bfloat16_residual_branch(node):
+        LEDGER.declined("oneDNN's fused addition", "it would round a bfloat16 residual each time")
+        return False
     return check(match)
+
+
+def _is_bfloat16_residual_branch(node: Node) -> bool:
+    """The reshape after such a linear stays, which leaves the sum to a float32 Inductor kernel."""
+    if node.target is not aten.reshape.default or value_of(node).dtype != torch.bfloat16:
+        return False
+    return any(user.target in (aten.add.Tensor, aten.sub.Tensor) for user in node.users)
 
 
 def _check_foreign(frozen: FrozenGraph, check: Callable[[Any], bool], match: Any) -> bool:

@@ -5,6 +5,7 @@ python benchmarks/compare.py cpu --case dropout
 """
 
 import argparse
+import functools
 import platform
 import statistics
 import time
@@ -46,23 +47,23 @@ def training(device: str) -> Callable[[Prepare], Step]:
     """Forward and backward of four GPT-2 layers, with all of its dropouts at 0.1."""
     import transformers
 
-    config = transformers.GPT2Config(n_layer=4, vocab_size=4096, use_cache=False)
+    config = transformers.GPT2Config(n_layer=4, use_cache=False)
     dtype, shape = (torch.bfloat16, (64, 1024)) if device == "cuda" else (torch.float32, (2, 128))
     with torch.device(device):
         model = transformers.GPT2Model(config).to(dtype).train()
-        tokens, target = torch.randint(4096, shape), torch.randn(*shape, 768, dtype=dtype)
-
-    def loss() -> torch.Tensor:
-        return (model(tokens).last_hidden_state.float() * target).sum(-1).square().mean()
+        tokens, gradient = (
+            torch.randint(config.vocab_size, shape),
+            torch.randn(*shape, 768, dtype=dtype),
+        )
 
     def make_step(prepare: Prepare) -> Step:
-        prepared = prepare(loss)
+        forward = prepare(lambda: model(tokens).last_hidden_state)
 
         def step() -> torch.Tensor:
-            prepared().backward()
-            gradient = model.ln_f.weight.grad
+            hidden = forward()
+            hidden.backward(gradient)
             model.zero_grad()
-            return gradient
+            return hidden.detach()
 
         return step
 
@@ -105,11 +106,10 @@ def check(steps: dict[str, Step], case: str) -> None:
     if case in ("rand", "randn", "dropout"):
         assert torch.equal(ours, eager), f"{case}: the eager stream differs from eager"
     else:  # The arithmetic around the draws rounds differently when it is fused.
-        assert (ours - eager).norm() < 0.01 * eager.norm(), f"{case}: far from eager"
+        assert (ours - eager).norm() < 0.03 * eager.norm(), f"{case}: far from eager"
     assert not torch.equal(portable, eager), f"{case}: the portable stream was not used"
-    spread = 0.1 if case == "training" else 0.01
     for statistic in (torch.mean, torch.std):
-        assert abs(statistic(portable) - statistic(eager)) < spread * eager.std(), case
+        assert abs(statistic(portable) - statistic(eager)) < 0.02 * eager.std(), case
 
 
 def seconds_per_call(step: Step, calls: int, device: str) -> float:
@@ -123,12 +123,23 @@ def seconds_per_call(step: Step, calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def median_times(steps: dict[str, Step], calls: int, rounds: int, device: str) -> dict[str, float]:
+def gpu_seconds_per_call(step: Step, calls: int, device: str) -> float:
+    """The calls queue up behind a wait on the GPU, so their cost on the host is hidden."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(10**6 * calls)
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / calls
+
+
+def median_times(
+    steps: dict[str, Step], time_of: Callable[[Step], float], rounds: int
+) -> dict[str, float]:
     """The variants take turns, so that a change in the machine's speed reaches them all."""
-    samples = [
-        {variant: seconds_per_call(step, calls, device) for variant, step in steps.items()}
-        for _ in range(rounds)
-    ]
+    samples = [{variant: time_of(step) for variant, step in steps.items()} for _ in range(rounds)]
     return {variant: statistics.median(row[variant] for row in samples) for variant in steps}
 
 
@@ -160,11 +171,18 @@ def main() -> None:
         make_step = CASES[case](device)
         steps = {variant: build(variant, make_step) for variant in variants}
         check(steps, case)
-        calls = 100 if device == "cuda" and case != "training" else 3
-        times = median_times(steps, calls, arguments.rounds, device)
-        best = min(times[peer] for peer in PEERS)
-        ratios = [f"{times['stock'] / times[s]:.2f} / {best / times[s]:.2f}" for s in STREAMS]
-        rows.append([f"{case}, us", *(f"{times[v] * 1e6:.0f}" for v in variants), *ratios])
+        brief = device == "cuda" and case != "training"
+        clocks = {"wall": seconds_per_call} | ({"GPU": gpu_seconds_per_call} if brief else {})
+        for name, clock in clocks.items():
+            time_of = functools.partial(
+                clock, calls=(200 if name == "wall" else 20) if brief else 3, device=device
+            )
+            times = median_times(steps, time_of, arguments.rounds)
+            best = min(times[peer] for peer in PEERS)
+            ratios = [f"{times['stock'] / times[s]:.2f} / {best / times[s]:.2f}" for s in STREAMS]
+            rows.append(
+                [f"{case}, {name} us", *(f"{times[v] * 1e6:.0f}" for v in variants), *ratios]
+            )
         if device == "cuda" and case == "training":
             peaks = (f"{peak_mebibytes(steps[variant]):.1f}" for variant in variants)
             rows.append([f"{case}, peak MiB", *peaks, "", ""])

@@ -140,6 +140,11 @@ def test_default_device_and_dtype(device):
         torch.set_default_dtype(torch.float32)
 
 
+def test_default_device_reaches_the_graph():
+    with torch.device("meta"):
+        assert torch.compile(lambda: torch.rand(9))().is_meta
+
+
 @pytest.mark.slow
 def test_fallback_random_fuses_nothing(device, stream):
     def fn(x):

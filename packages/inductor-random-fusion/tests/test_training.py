@@ -49,9 +49,12 @@ def test_backward_uses_the_forward_draws(device, stream, fn, budget):
         assert_draws_as_eager(*steps, x)
 
 
-def test_checkpoint_saves_no_mask(device, stream):
+def test_backward_draws_the_mask_again(device, stream):
     saved = []
-    compiled = torch.compile(lambda x: checkpoint(F.dropout, x, use_reentrant=False))
+    if (device, stream) == ("cpu", "eager"):  # ATen's draws are repeated only in a checkpoint.
+        compiled = torch.compile(lambda x: checkpoint(F.dropout, x, use_reentrant=False))
+    else:
+        compiled = torch.compile(lambda x: F.dropout(x))
     x = torch.ones(4096, device=device, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = compiled(x)
@@ -118,8 +121,12 @@ def test_inductors_cuda_graphs_draw_anew(stream):
     graphed = torch.compile(lambda x: noisy(x), mode="reduce-overhead")
     plain = noisy if stream == "eager" else torch.compile(noisy)
 
+    def step(fn):
+        torch.compiler.cudagraph_mark_step_begin()
+        return [result.clone() for result in value_and_gradient(fn, x)]
+
     def five_steps(fn):
-        return [fn(x).clone() for _ in range(5)]
+        return [step(fn) for _ in range(5)]
 
     counters = torch._dynamo.utils.counters["inductor"]
     skips = counters["cudagraph_skips"]

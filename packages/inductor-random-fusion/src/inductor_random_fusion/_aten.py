@@ -18,6 +18,11 @@ IN_PLACE_METHODS = frozenset(
 )
 
 
+def mask_dtype(device: torch.device) -> torch.dtype:
+    """Inductor's C++ reads bools with a branch for each, which a random mask keeps missing."""
+    return torch.uint8 if device.type == "cpu" else torch.bool
+
+
 def draw_with_aten(
     method: str,
     blank: torch.Tensor,
@@ -36,7 +41,7 @@ def draw_with_aten(
         )
         return torch.normal(mean, std)  # type: ignore[arg-type]
     if method == "dropout":
-        return _dropout_mask(blank, *reals, *integers)
+        return _dropout_mask(blank, reals[0], integers[0])
     if method not in IN_PLACE_METHODS:
         raise ValueError(f"unknown way to draw: {method!r}")
     operands = (*reals, *integers) if first is None else (first,)
@@ -47,7 +52,7 @@ def _dropout_mask(blank: torch.Tensor, p: float, storage_offset: int) -> torch.T
     if not (0 <= p <= 1 and blank.is_floating_point()):
         torch.dropout(blank.new_zeros(1), p, True)  # Raises eager's error.
     if blank.device.type == "cpu":
-        return torch.empty_like(blank, dtype=torch.bool).bernoulli_(1 - p)
+        return torch.empty_like(blank, dtype=mask_dtype(blank.device)).bernoulli_(1 - p)
     if storage_offset:  # The kernel that ATen picks, and so the mask, depends on the alignment.
         storage = blank.new_empty(
             blank.untyped_storage().nbytes() // blank.itemsize + storage_offset

@@ -13,6 +13,7 @@ from . import _compat
 from ._requests import example
 
 aten = torch.ops.aten
+CONVERT = torch.ops.prims.convert_element_type.default
 
 # These describe one node's own values; the rest of its metadata says where it came from.
 _OWN_METADATA = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
@@ -30,7 +31,7 @@ class Builder:
         self._fake_mode = next(modes, nullcontext())
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        args = map_aggregate(args, self._as_argument)  # type: ignore[assignment]
+        args = map_aggregate(args, self._as_argument)
         with self._graph.inserting_before(self._anchor):
             node = self._graph.call_function(target, args, kwargs)
         node.meta.update(self._inherited)
@@ -40,7 +41,7 @@ class Builder:
     def convert(self, value: Node, dtype: torch.dtype) -> Node:
         if example(value).dtype == dtype:
             return value
-        return self.call(torch.ops.prims.convert_element_type.default, value, dtype)
+        return self.call(CONVERT, value, dtype)
 
     def conform(self, value: Node, wanted: torch.Tensor) -> Node:
         """Give ``value`` the dtype and strides of the tensor that it replaces."""

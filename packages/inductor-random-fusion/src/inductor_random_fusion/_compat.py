@@ -30,6 +30,7 @@ fused_dropout = require("torch", "_fused_dropout")
 
 TracingContext = require("torch._guards", "TracingContext")
 install_guard = require("torch._dynamo.guards", "install_guard")
+dynamo_torch_variables = require("torch._dynamo.variables.torch")
 functorch_config = require("torch._functorch.config")
 partitioners = require("torch._functorch.partitioners")
 must_recompute = require("torch._functorch.partitioners", "must_recompute")
@@ -80,6 +81,14 @@ def guard_input(placeholder: torch.fx.Node, holds: Callable[[Any], bool], text: 
         builder.get_guard_manager(guard).add_lambda_guard(holds, [text], guard.user_stack)
 
     install_guard(source.make_guard(add_guard))
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def raw_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 class PhiloxState(NamedTuple):

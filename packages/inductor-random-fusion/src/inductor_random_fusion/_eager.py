@@ -80,7 +80,7 @@ def _elementwise_recipe(request: Request) -> Recipe:
         low, high = (rounded(bound, dtype) for bound in request.reals)
         return Recipe("cuda_uniform", dtype, spread, (low, rounded(high - low, dtype), high))
     if method == "bernoulli_":
-        return Recipe("cuda_unit", dtype, spread) if wide else _mask(*request.reals, spread)
+        return Recipe("cuda_unit", dtype, spread) if wide else _mask(request.reals[0], spread)
     if wide:
         raise Declined("Triton lacks the sincospi of a float64 normal")
     reals = tuple(rounded(real, torch.float32) for real in request.reals)

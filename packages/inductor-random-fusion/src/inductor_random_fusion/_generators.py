@@ -5,8 +5,10 @@ position by index, so the layers of a model share kernels instead of each having
 """
 
 import ctypes
+import functools
 import struct
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -33,17 +35,22 @@ def reserve(count: int, device: torch.device) -> torch.Tensor:
     return torch.tensor([seed, *range(first, first + count)], dtype=torch.int64, device=device)
 
 
-def _reserve_on_cuda(count: int, device: torch.device) -> torch.Tensor:
+@functools.cache
+def _cuda_writer() -> Callable[..., None]:
     from ._reservation_kernel import write_reservation  # CPU builds of torch have no Triton.
 
+    return write_reservation
+
+
+def _reserve_on_cuda(count: int, device: torch.device) -> torch.Tensor:
     reservation = torch.empty(1 + count, dtype=torch.int64, device=device)
     index = reservation.get_device()
-    with torch.cuda.device(index):
-        generator = torch.cuda.default_generators[index]
-        state = _compat.advance_cuda_generator(generator, count * WORDS_PER_BLOCK)
-        write_reservation(
-            reservation, as_int64(state.seed), state.offset, state.offset_in_graph, state.captured
-        )
+    if index != _compat.current_cuda_device():
+        with torch.cuda.device(index):
+            return _reserve_on_cuda(count, device)
+    generator = torch.cuda.default_generators[index]
+    state = _compat.advance_cuda_generator(generator, count * WORDS_PER_BLOCK)
+    _cuda_writer()(reservation, index, *map(as_int64, state))
     return reservation
 
 

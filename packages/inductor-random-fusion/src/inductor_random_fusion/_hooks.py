@@ -8,6 +8,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import _compat, _lowering  # noqa: F401 (registers the lowering)
@@ -37,12 +38,22 @@ def install(patches: ExitStack, get_options: Callable[[], Options]) -> None:
     module = _compat.compile_fx_module
     require(_compat.partitioners.__name__, "choose_saved_values_set")
     compile_fx = functools.partial(_compile_fx, inspect.signature(module.compile_fx), get_options)
+    _respect_default_device(patches)
     patches.enter_context(inductor_settings(_pass_setting))
     patches.enter_context(wrapped(module, "compile_fx", compile_fx))
     patches.enter_context(wrapped(Node, "is_impure", _is_impure))
     patches.enter_context(
         wrapped(_compat.partitioners, "choose_saved_values_set", save_pinned_values)
     )
+
+
+def _respect_default_device(patches: ExitStack) -> None:
+    """Dynamo in torch 2.11 does not show the random factories to the default device's mode."""
+    module, factories = _compat.dynamo_torch_variables, {torch.rand, torch.randn, torch.randint}
+    overridable = require(module.__name__, "get_overridable_functions")()
+    if not factories <= overridable:
+        complete = {*overridable, *factories, torch.randperm}
+        patches.enter_context(wrapped(module, "get_overridable_functions", lambda _: complete))
 
 
 def _run_pass(graph: Graph, settings: _Compile) -> None:

@@ -196,3 +196,8 @@ def _can_generate_code(device: torch.device) -> bool:
 
 
 lowering.register_lowering(_operators.draw, type_promotion_kind=None)(_lower_draw)
+
+# Stock always decomposes this op, so torch 2.11 has no way to call it.
+_RRELU = torch.ops.aten.rrelu_with_noise_functional.default
+if _RRELU not in lowering.lowerings:
+    lowering.make_fallback(_RRELU, warn=False, override_decomp=True)

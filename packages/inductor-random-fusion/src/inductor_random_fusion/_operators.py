@@ -12,7 +12,7 @@ import torch
 from torch.fx.node import has_side_effect
 
 from . import _compat, _generators
-from ._aten import draw_with_aten
+from ._aten import draw_with_aten, mask_dtype
 from ._recipe import Recipe
 from ._reference import values_at
 
@@ -92,7 +92,7 @@ def _fake_aten_draw(
     pin_memory: bool,
 ) -> torch.Tensor:
     blank = torch.empty_strided(size, stride, dtype=dtype, device=device)
-    return torch.empty_like(blank, dtype=torch.bool if method == "dropout" else dtype)
+    return torch.empty_like(blank, dtype=mask_dtype(device) if method == "dropout" else dtype)
 
 
 aten_draw = _define(

@@ -17,7 +17,7 @@ def in_backward(node: Node) -> bool:
 
 def untagged_backward_nodes(graph: Graph) -> set[Node]:
     """Tracing tags all of a joint graph's forward, but not a custom function's backward."""
-    found = set()
+    found: set[Node] = set()
     for node in reversed(graph.nodes):
         tag = node.meta.get("partitioner_tag")
         if tag == "is_forward":
@@ -35,6 +35,12 @@ def pin_to_phase(node: Node) -> None:
     node.meta["partitioner_tag"] = "must_be_in_forward"
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     node.meta[_PINNED] = True
+
+
+def prefer_recomputing(node: Node) -> None:
+    """Have backward compute the node again, unless the user's checkpoint policy has a say."""
+    if node.meta.get("partitioner_tag") == "is_forward" and first_tangent(node.graph):
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def first_tangent(graph: Graph) -> Node | None:

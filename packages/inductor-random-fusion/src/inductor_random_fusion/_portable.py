@@ -5,6 +5,7 @@ import math
 import torch
 
 from . import _compat
+from ._aten import mask_dtype
 from ._formulas import rounded, working_dtype
 from ._plans import Plan
 from ._recipe import Recipe, Spread
@@ -21,20 +22,20 @@ def _recipe(request: Request) -> Recipe:
     if method == "random_":
         return Recipe("portable_integer", dtype, Spread(per_block=2), integers=request.integers)
     if method == "uniform_":
-        return Recipe("portable_uniform", dtype, spread, _bounds(*request.reals, dtype))
+        return Recipe("portable_uniform", dtype, spread, _bounds(dtype, *request.reals))
     if method == "normal_":
         return Recipe("portable_normal", dtype, spread, request.reals)
     if method == "normal":
         return Recipe("portable_normal", working_dtype(dtype), spread, (0.0, 1.0))
     if any(request.tensors):
         dtype = working_dtype(dtype)
-        return Recipe("portable_uniform", dtype, spread, _bounds(0.0, 1.0, dtype))
+        return Recipe("portable_uniform", dtype, spread, _bounds(dtype, 0.0, 1.0))
     (p,) = request.reals
     threshold = math.floor((1 - p if method == "dropout" else p) * 2**32)
-    return Recipe("mask", torch.bool, Spread(per_block=4), integers=(threshold,))
+    return Recipe("mask", mask_dtype(request.device), Spread(per_block=4), integers=(threshold,))
 
 
-def _bounds(low: float, high: float, dtype: torch.dtype) -> tuple[float, float, float]:
+def _bounds(dtype: torch.dtype, low: float, high: float) -> tuple[float, float, float]:
     """The lower bound, the span, and the largest value below the upper bound."""
     low, high = rounded(low, dtype), rounded(high, dtype)
     with _compat.disable_current_modes():

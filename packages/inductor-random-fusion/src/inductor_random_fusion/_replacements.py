@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from . import _compat, _operators
-from ._builder import Builder
+from ._builder import CONVERT, Builder
 from ._formulas import rounded, working_dtype
-from ._partitioning import pin_to_phase
+from ._partitioning import pin_to_phase, prefer_recomputing
 from ._plans import Plan, memory_order
 from ._recipe import Int
 from ._requests import Request, arguments, example, written_as
@@ -32,13 +32,24 @@ def fused_draw(node: Node, request: Request, plan: Plan, reservation: Node, slot
         index_stride = [row_major[dimension] for dimension in order]
     recipe = plan.recipe.as_arguments()
     drawn = build.call(_operators.draw, reservation, slot, size, index_stride, *recipe)
+    if _cheap_to_redraw(plan, size, index_stride):
+        prefer_recomputing(drawn)
     if order != sorted(order):
         drawn = build.call(aten.permute.default, drawn, [*map(order.index, sorted(order))])
     if request.method == "normal":
         return _scale_and_shift(build, node, drawn)
-    if request.method == "bernoulli_" and plan.recipe.dtype != torch.bool:
+    if request.method == "bernoulli_" and plan.recipe.formula != "mask":
         return _compare(build, node, request, plan, drawn)
     return drawn
+
+
+def _cheap_to_redraw(plan: Plan, size: list[Int], index_stride: list[Int]) -> bool:
+    """Whether this is a mask whose neighbouring elements are sure to share their blocks."""
+    spread = plan.recipe.spread
+    run = spread.run if spread.threads else spread.per_block
+    if plan.recipe.formula != "mask" or run < spread.per_block or not size:
+        return False
+    return all(map(_compat.statically_known_true, (index_stride[-1] == 1, size[-1] % run == 0)))
 
 
 def _require(build: Builder, valid: Node, message: str) -> None:
@@ -143,3 +154,6 @@ def _substitute_dropout(build: Builder, node: Node, mask: Node, scale: float) ->
             node.graph.erase_node(user)
         else:
             user.args = torch.fx.map_arg(user.args, lambda arg: results if arg is node else arg)
+    if results[1].target is CONVERT:  # Backward converts the mask to floats: skip the bools.
+        for user in [user for user in results[1].users if user.target is CONVERT]:
+            user.replace_input_with(results[1], mask)

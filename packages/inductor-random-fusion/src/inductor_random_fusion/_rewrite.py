@@ -122,7 +122,7 @@ def _emit_fused(group: list[_Step], device: torch.device, after: Node | None) ->
     return reservation
 
 
-def _emit_aten(group: list[_Step], device: torch.device, after: Node | None) -> Node:
+def _emit_aten(group: list[_Step], device: torch.device, after: Node | None) -> Node | None:
     (step,) = group
     if step.request:
         drawn = _replacements.aten_draw(step.node, step.request, after)
@@ -131,6 +131,8 @@ def _emit_aten(group: list[_Step], device: torch.device, after: Node | None) -> 
         drawn = step.node
         _make_wait(drawn, after)
     drawn.meta[CHAINED] = True
+    if device.type == "meta":  # It has no generator.
+        return None
     build, result = Builder(drawn, anchor=drawn.next), drawn
     if not isinstance(example(drawn), torch.Tensor):
         first = next(i for i, v in enumerate(example(drawn)) if isinstance(v, torch.Tensor))

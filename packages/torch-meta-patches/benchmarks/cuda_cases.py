@@ -138,7 +138,9 @@ STEPS = {
     "plain inference, experts": Step("plain", "inference", 16, 2048, config={"experts": 8}),
     "plain AdamW, experts": Step("plain", "adamw", 4, 1024, config={"experts": 8}),
     "Llama inference": Step("LlamaForCausalLM", "inference", 8, 4096, config=LLAMA),
-    "Llama inference, padded": Step("LlamaForCausalLM", "inference", 8, 4096, BF16, LLAMA, padded=True),
+    "Llama inference, padded": Step(
+        "LlamaForCausalLM", "inference", 8, 4096, BF16, LLAMA, padded=True
+    ),
     "Llama generation": Step("LlamaForCausalLM", "generate", 16, 2048, config=LLAMA),
     "Llama AdamW": Step("LlamaForCausalLM", "adamw", 1, 1024, config=LLAMA),
     "Llama backward, fp32": Step("LlamaForCausalLM", "backward", 1, 1024, FP32, LLAMA),
@@ -146,19 +148,25 @@ STEPS = {
     "Llama backward, checkpointing": Step(
         "LlamaForCausalLM", "backward", 4, 2048, config=LLAMA, checkpointing=True
     ),
-    "GPT-2 AdamW, dropout, autocast": Step("GPT2LMHeadModel", "adamw", 2, 1024, FP32, autocast=BF16),
+    "GPT-2 AdamW, dropout, autocast": Step(
+        "GPT2LMHeadModel", "adamw", 2, 1024, FP32, autocast=BF16
+    ),
     "BERT backward, dropout, padded": Step("BertForMaskedLM", "backward", 16, 512, padded=True),
     "T5 backward, dropout": Step(
         "T5ForConditionalGeneration", "backward", 16, 512, config={"decoder_start_token_id": 0}
     ),
     "Mixtral inference": Step("MixtralForCausalLM", "inference", 16, 2048, config=MIXTRAL),
     "Mixtral backward": Step("MixtralForCausalLM", "backward", 4, 1024, config=MIXTRAL),
-    "Mixtral backward, looped experts": Step("MixtralForCausalLM", "backward", 4, 1024, config=LOOPED),
+    "Mixtral backward, looped experts": Step(
+        "MixtralForCausalLM", "backward", 4, 1024, config=LOOPED
+    ),
     "DeepSeek-V3 backward": Step("DeepseekV3ForCausalLM", "backward", 4, 1024, config=DEEPSEEK),
-    "ViT backward, autocast": Step("ViTForImageClassification", "backward", 48, 0, FP32, autocast=BF16),
+    "ViT backward, autocast": Step(
+        "ViTForImageClassification", "backward", 48, 0, FP32, autocast=BF16
+    ),
     "ResNet-50 backward": Step("ResNetForImageClassification", "backward", 48, 0, FP32),
     "ResNet-50 inference": Step("ResNetForImageClassification", "inference", 256, 0),
-}  # fmt: skip
+}
 
 
 def attention_calls(device: str) -> dict[str, tuple[list[torch.Tensor], dict[str, Any]]]:
@@ -225,7 +233,9 @@ def dtype_calls(device: str) -> dict[str, Callable[[], Any]]:
         "batch_norm bf16 weight": lambda: F.batch_norm(f(2, 4, 4), b(4), b(4), b(4), b(4)),
         "rms_norm fp32 weight": lambda: F.rms_norm(b(2, 4), (4,), f(4)),
         "prelu": lambda: F.prelu(f(2, 2), b(1)),
-        "attention": lambda: F.scaled_dot_product_attention(f(1, 1, 8, 8), b(1, 1, 8, 8), b(1, 1, 8, 8)),
+        "attention": lambda: F.scaled_dot_product_attention(
+            f(1, 1, 8, 8), b(1, 1, 8, 8), b(1, 1, 8, 8)
+        ),
         "index_put": lambda: f(2).index_put_((i(2),), b(2)),
         "index_add": lambda: f(2).index_add_(0, i(2), b(2)),
         "index_copy": lambda: f(2).index_copy(0, i(2), b(2)),
@@ -251,7 +261,7 @@ def dtype_calls(device: str) -> dict[str, Callable[[], Any]]:
         "grouped_mm mixed": lambda: grouped(FP32, BF16),
         "autocast LSTM": lambda: recurrent(nn.LSTM),
         "autocast GRU": lambda: recurrent(nn.GRU),
-    }  # fmt: skip
+    }
 
 
 def outcome(call: Callable[[], torch.Tensor]) -> str:

@@ -1,4 +1,4 @@
-"""Print predicted peaks beside those recorded on a GPU: ``python predict_memory.py [RECORDING]``."""
+"""Print predicted and recorded GPU peaks: ``python predict_memory.py [RECORDING]``."""
 
 import json
 import sys

@@ -67,7 +67,9 @@ policy: Patch[Policy] = Patch(_install)
 def announce(op: Op, assumption: str) -> None:
     """An assumption is about to decide something: raise, or list it and warn once."""
     name = short_name(op)
-    subject = f"{_EVERYDAY_NAMES[name]} (aten.{name})" if name in _EVERYDAY_NAMES else f"aten.{name}"
+    subject = (
+        f"{_EVERYDAY_NAMES[name]} (aten.{name})" if name in _EVERYDAY_NAMES else f"aten.{name}"
+    )
     frame, levels = _users_frame()
     file, line = frame.f_code.co_filename, frame.f_lineno
     problem = (
@@ -78,7 +80,9 @@ def announce(op: Op, assumption: str) -> None:
     options = policy.options
     if options is None or options.strict:
         ledger.declined(f"{subject} at {Path(file).name}:{line}", "unknown values, in strict mode")
-        raise UnknownValueError(f"{problem}. Outside strict mode we would assume that {assumption}.")
+        raise UnknownValueError(
+            f"{problem}. Outside strict mode we would assume that {assumption}."
+        )
     ledger.applied(f"{subject} at {Path(file).name}:{line}", f"assumed that {assumption}")
     if assumption not in _warned:
         _warned.add(assumption)
@@ -114,7 +118,7 @@ def presume(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) 
 
 def _spread_evenly(name: str, named: Keywords, indices: torch.Tensor) -> None:
     source = named.get("self", indices)
-    dim = named.get("dim", None if name in ("argmax", "argmin") else -1)
+    dim: Any = named.get("dim", None if name in ("argmax", "argmin") else -1)
     candidates = source.numel() if dim is None or source.dim() == 0 else source.shape[dim]
     shape = tuple(indices.shape)
     several = name in ("topk", "sort", "multinomial", "randperm") and bool(shape)

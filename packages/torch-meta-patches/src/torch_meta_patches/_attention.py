@@ -165,7 +165,10 @@ class Kernel(NamedTuple):
 _KERNELS = {
     "cpu": (
         Kernel(
-            SDPBackend.FLASH_ATTENTION, backends.flash_sdp_enabled, _cpu_flash_accepts, _run_cpu_flash
+            SDPBackend.FLASH_ATTENTION,
+            backends.flash_sdp_enabled,
+            _cpu_flash_accepts,
+            _run_cpu_flash,
         ),
     ),
     "cuda": (

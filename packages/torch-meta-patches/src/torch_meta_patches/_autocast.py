@@ -67,13 +67,13 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 def _call_with_fp32_result(op: Op, args: Arguments, kwargs: Keywords) -> Any:
     named = arguments_by_name(op, args, kwargs)
+    if op.overloadpacket is aten.norm:  # It takes a dtype only in other overloads.
+        dtype = torch.float32 if _is_eligible(args[0]) else args[0].dtype
+        reduction = (named["dim"], named.get("keepdim", False)) if "dim" in named else ()
+        return aten.norm(args[0], named.get("p", 2), *reduction, dtype=dtype)
     if not _is_eligible(args[0]) or named.get("dtype") is not None:
         return op(*args, **kwargs)
-    if op.overloadpacket is not aten.norm:
-        return op(*args, **kwargs, dtype=torch.float32)
-    # norm takes a dtype only in other overloads.
-    reduction = (named["dim"], named.get("keepdim", False)) if "dim" in named else ()
-    return aten.norm(args[0], named.get("p", 2), *reduction, dtype=torch.float32)
+    return op(*args, **kwargs, dtype=torch.float32)
 
 
 def _call_with_casts(op: Op, rule: Rule, args: Arguments, kwargs: Keywords) -> Any:

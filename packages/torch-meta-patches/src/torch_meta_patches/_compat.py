@@ -13,7 +13,7 @@ from ._shared.patching import require, wrapped
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Op = torch._ops.OpOverload
-Key = torch._C.DispatchKey
+Key: Any = torch._C.DispatchKey
 aten = torch.ops.aten
 
 
@@ -119,7 +119,7 @@ def stock_meta_kernel(name: str) -> tuple[Callable[..., Any], bool] | None:
         return find_op(name).py_kernels[Key.Meta], True
     if entry in torch.library._impls:
         return None
-    kernel = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, Key.Meta)  # type: ignore[attr-defined]
+    kernel = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, Key.Meta)
     return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(Key.Meta)), False
 
 
@@ -136,7 +136,7 @@ def wrapped_builtin(owner: Any, name: str, around: Callable[..., Any]) -> Iterat
 
     Dynamo inlines the wrapper and finds the original inside, so ``around`` must be traceable.
     """
-    _build_identity_tables()
+    dynamo_handlers = _build_identity_tables()
     original = getattr(owner, name)
     script_builtins = require("torch.jit._builtins", "_get_builtin_table")()
 
@@ -148,21 +148,24 @@ def wrapped_builtin(owner: Any, name: str, around: Callable[..., Any]) -> Iterat
         wrapper = never_compiled(getattr(owner, name))
         if id(original) in script_builtins:
             script_builtins[id(wrapper)] = script_builtins[id(original)]
+        if original in dynamo_handlers:  # Dynamo rewrites new_tensor to whatever torch.tensor is.
+            dynamo_handlers[wrapper] = dynamo_handlers[original]
         try:
             # Dynamo rebuilds its rules now and then, as when a process group starts.
             with wrapped(require("torch._dynamo.trace_rules"), "load_object", load_original):
                 yield
         finally:
             script_builtins.pop(id(wrapper), None)
+            dynamo_handlers.pop(wrapper, None)
 
 
 @functools.cache
-def _build_identity_tables() -> None:
+def _build_identity_tables() -> dict[Any, Any]:
     """These are built once, on first use, and must hold the stock functions."""
-    require("torch._dynamo.variables.torch", "TorchInGraphFunctionVariable._get_handlers")()
     require("torch.utils._device", "_device_constructors")()
     torch.overrides.get_ignored_functions()
     torch.overrides.get_overridable_functions()
+    return require("torch._dynamo.variables.torch", "TorchInGraphFunctionVariable._get_handlers")()
 
 
 @contextmanager

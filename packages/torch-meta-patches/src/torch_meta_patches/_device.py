@@ -63,6 +63,12 @@ def _rms_norm(like: str, tensor: torch.Tensor, normalized_shape: list[int], *_: 
     return tensor.new_empty(tensor.shape), scales
 
 
+IMITATED_COMPOSITES: dict[Op, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: attend,
+    aten.dropout.default: _dropout,
+}
+
+
 def _instead_of_composite(op: Op, imitate: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         like = _patch.options
@@ -89,11 +95,7 @@ def _with_meta_like_cuda(supported_devices: Callable[[], list[str]]) -> list[str
 def _install(patches: ExitStack) -> None:
     patches.enter_context(intercepting(Depth.DEVICE, _layer))
     composites = {
-        op.name(): _instead_of_composite(op, imitate)
-        for op, imitate in (
-            (aten.scaled_dot_product_attention.default, attend),
-            (aten.dropout.default, _dropout),
-        )
+        op.name(): _instead_of_composite(op, imitate) for op, imitate in IMITATED_COMPOSITES.items()
     }
     patches.enter_context(_compat.registered("AutogradMeta", composites))
     # Inference mode skips the autograd key. The fused norm brings its own derivative.

@@ -42,7 +42,9 @@ def _check_result_fits(op: Op, args: Arguments) -> None:
     if short_name(op) in _ARITHMETIC_IN_PLACE and not args[0].is_floating_point():
         result = torch.result_type(args[0], args[1])
         if not torch.can_cast(result, args[0].dtype):
-            raise RuntimeError(f"result type {result} can't be cast to the output's {args[0].dtype}")
+            raise RuntimeError(
+                f"result type {result} can't be cast to the output's {args[0].dtype}"
+            )
 
 
 def check_dtypes(like: str, op: Op, args: Arguments, kwargs: Keywords) -> None:

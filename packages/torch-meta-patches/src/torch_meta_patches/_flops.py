@@ -41,7 +41,12 @@ def formulas() -> dict[Any, Callable[..., int]]:
         aten.addmv: lambda _, matrix, *__, **___: 2 * math.prod(matrix),
         aten.dot: lambda vector, *_, **__: 2 * math.prod(vector),
     }
-    for kernel in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu"):
+    for kernel in (
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+        "flash_attention_for_cpu",
+    ):
         added[getattr(aten, f"_scaled_dot_product_{kernel}")] = _attention
         added[getattr(aten, f"_scaled_dot_product_{kernel}_backward")] = _attention_backward
     return flop_counter.FlopCounterMode(display=False, custom_mapping=added).flop_registry

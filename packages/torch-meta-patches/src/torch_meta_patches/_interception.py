@@ -24,6 +24,7 @@ Layer = Callable[[Op, Arguments, Keywords, Proceed], Any]
 
 # Their results hold no values, or share the input's storage although the schema does not say so.
 _VALUELESS = ("empty", "new_empty", "_unsafe_view", "unsafe_split", "lift", "_efficientzero")
+_SYMBOL_STAND_INS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 class Depth(enum.IntEnum):
@@ -58,18 +59,14 @@ def with_numbers_as_tensors(op: Op, args: Arguments, device: str) -> Arguments:
     numbers = [
         position
         for position in _tensor_positions(op)
-        if position < len(args) and not isinstance(args[position], torch.Tensor)
+        if position < len(args) and not isinstance(args[position], torch.Tensor | None)
     ]
-    numbers = [position for position in numbers if args[position] is not None]
     if not numbers:
         return args
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     converted = list(args)
     for position in numbers:
-        number = args[position]
-        number = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(
-            type(number), number
-        )
+        number = _SYMBOL_STAND_INS.get(type(args[position]), args[position])
         dtype = torch.result_type(tensors[-1] if tensors else number, number)
         converted[position] = (
             torch.empty((), dtype=dtype, device=device)

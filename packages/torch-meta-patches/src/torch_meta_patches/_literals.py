@@ -13,14 +13,14 @@ from ._twins import UnavailableError
 
 def install(patches: ExitStack, get_limit: Callable[[], int]) -> None:
     def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if _is_tracing():
             return _build_traceably(original, args, kwargs, kwargs.get("device"))
         result = original(*args, **kwargs)
         _remember(args[0] if args else kwargs.get("data", kwargs.get("obj")), result, get_limit())
         return result
 
     def build_like(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _compat.in_fake_mode():
+        if _is_tracing():
             device = kwargs.get("device") or self.device
             return _build_traceably(original, (self, *args), kwargs, device)
         result = original(self, *args, **kwargs)
@@ -30,6 +30,10 @@ def install(patches: ExitStack, get_limit: Callable[[], int]) -> None:
     for name in ("tensor", "as_tensor", "asarray"):
         patches.enter_context(_compat.wrapped_builtin(torch, name, build))
     patches.enter_context(_compat.wrapped_builtin(torch.Tensor, "new_tensor", build_like))
+
+
+def _is_tracing() -> bool:
+    return torch.compiler.is_dynamo_compiling() or _compat.in_fake_mode()
 
 
 def _build_traceably(

@@ -15,7 +15,7 @@ from . import _compat, _flops
 from ._attribution import ModuleAttribution
 from ._compat import Key, Op, aten
 from ._cuda_scratch import scratch_bytes
-from ._device import imitated_device
+from ._device import IMITATED_COMPOSITES, imitated_device
 from ._lifecycle import enable
 from ._memory import Block, Memory, MemoryLog, total_by_kind
 from ._recording import tensors_in
@@ -81,7 +81,11 @@ class Measurement:
     def table(self, depth: int = 1) -> str:
         """``by_module`` as text, down to the given depth."""
         rows = [
-            (name or "(all)", format_flops(cost.flops), *map(format_bytes, vars(cost.at_peak).values()))
+            (
+                name or "(all)",
+                format_flops(cost.flops),
+                *map(format_bytes, vars(cost.at_peak).values()),
+            )
             for name, cost in self.by_module.items()
             if not name or (name.count(".") < depth and (cost.flops or cost.at_peak.total))
         ]
@@ -212,10 +216,10 @@ def _decomposing_key(op: Op, args: Any) -> Any:
     if not _compat.has_kernel(name, "CompositeImplicitAutograd"):
         return None
     device = next((tensor.device.type for tensor in tensors_in(args)), "cpu")
-    if device == "meta" and _compat.has_kernel(name, "Meta"):
-        return Key.Meta
-    has_own_kernel = device in ("cpu", "cuda") and _compat.has_kernel(name, device.upper())
-    return None if has_own_kernel else Key.CompositeImplicitAutograd
+    backend = {"meta": "Meta", "cpu": "CPU", "cuda": "CUDA"}.get(device)
+    if backend is None or not _compat.has_kernel(name, backend):
+        return Key.CompositeImplicitAutograd
+    return Key.Meta if device == "meta" and op in IMITATED_COMPOSITES else None
 
 
 @contextmanager

@@ -12,7 +12,14 @@ from ._compat import Op, in_custom_op_stand_in, short_name
 from ._interception import Arguments, Keywords, arguments_by_name, with_numbers_as_tensors
 from ._twins import Contents, Layout, Step, Twin, UnavailableError, View
 
-_IGNORE_VALUES_OF_SELF = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_IGNORE_VALUES_OF_SELF = {
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+}
 _OVERWRITE_SELF = {"copy_", "fill_", "zero_"}
 
 

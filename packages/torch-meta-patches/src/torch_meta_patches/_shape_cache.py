@@ -37,7 +37,7 @@ def call(op: Op, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     return result
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
         if not value.is_meta or value.is_conj() or value.is_neg():
             raise _UncacheableError

@@ -87,7 +87,9 @@ def _check_sizes(settings: dict[str, Any]) -> None:
             continue
         for number in value if isinstance(value, list) else [value]:
             if type(number) in (int, float) and not least <= number <= most:
-                raise UsageError(f"{key} is {number}, which is absurd: it must be {least} to {most}")
+                raise UsageError(
+                    f"{key} is {number}, which is absurd: it must be {least} to {most}"
+                )
 
 
 def build_model(settings: dict[str, Any], dtype: torch.dtype | None, attention: str | None) -> Any:

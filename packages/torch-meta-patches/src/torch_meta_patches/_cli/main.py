@@ -15,7 +15,12 @@ from .._units import parse_bytes
 from . import output, steps
 from .config import UsageError, build_model, read_settings
 
-_HALF = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "float16": torch.float16, "fp16": torch.float16}
+_HALF = {
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+}
 _DTYPES = _HALF | {"float32": torch.float32, "fp32": torch.float32}
 MAX_NEW_TOKENS = 2**16
 
@@ -48,7 +53,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--mode", choices=("inference", "generate", "train"), default="inference")
     batch = parser.add_mutually_exclusive_group()
     batch.add_argument("--batch", type=count, help="default: 1")
-    batch.add_argument("--fit", type=_size, metavar="SIZE", help="find the largest batch, e.g. 80GiB")
+    batch.add_argument(
+        "--fit", type=_size, metavar="SIZE", help="find the largest batch, e.g. 80GiB"
+    )
     add("--tokens", type=count, default=512, help="in each row (default: 512)")
     add("--new-tokens", type=_count(MAX_NEW_TOKENS), help="to generate (default: 16)")
     add("--dtype", choices=_DTYPES, help="of the weights (default: the config's, or float32)")
@@ -62,7 +69,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", type=Path, metavar="FILE", help="draw memory over the step (.png, .svg, .pdf)")
     options = parser.parse_args(argv)
-    for name, mode in (("new_tokens", "generate"), ("optimizer", "train"), ("checkpointing", "train")):
+    for name, mode in (
+        ("new_tokens", "generate"),
+        ("optimizer", "train"),
+        ("checkpointing", "train"),
+    ):
         if getattr(options, name) and options.mode != mode:
             raise UsageError(f"--{name.replace('_', '-')} needs --mode {mode}")
     if (options.batch or 1) * options.tokens > steps.MAX_TOTAL_TOKENS:

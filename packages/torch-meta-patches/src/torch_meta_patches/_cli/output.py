@@ -11,7 +11,9 @@ from .config import UsageError
 from .steps import Result, Step
 
 
-def describe(model: Any, step: Step, result: Result, budget: int | None, depth: int) -> dict[str, Any]:
+def describe(
+    model: Any, step: Step, result: Result, budget: int | None, depth: int
+) -> dict[str, Any]:
     measurement = result.measurement
     return {
         "architecture": type(model).__name__,

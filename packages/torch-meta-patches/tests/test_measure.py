@@ -1,0 +1,92 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from cuda_cases import STEPS
+from predict_memory import predicted_peak
+from torch import nn
+
+from torch_meta_patches import enable, measure
+
+MIB = 2**20
+
+
+def ones(*shape, **options):
+    return torch.ones(shape, device="meta", **options)
+
+
+def two_layers(device="meta"):
+    layers = nn.Linear(100, 200, bias=False), nn.Linear(200, 50, bias=False)
+    return nn.Sequential(*layers).to(device)
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_by_hand(device, mode):
+    model, x = two_layers(device), torch.ones(10, 100, device=device)
+    with mode(), measure(model) as cost:
+        model(x)
+    assert cost.flops == 2 * 10 * 30_000
+    assert (cost.at_peak.weights, cost.at_peak.activations) == (4 * 30_000, 4 * 10 * 350)
+    assert cost.peak_bytes == 4 * 33_500 == cost.by_module[""].at_peak.total
+    assert cost.by_module["1"].at_peak.total == 4 * (10_000 + 500)
+
+
+def test_training_by_kind_and_module():
+    model = two_layers()
+    with measure(model) as cost:
+        model(ones(1, 100)).sum().backward()
+        torch.optim.AdamW(model.parameters()).step()
+    peak = cost.at_peak
+    assert (peak.weights, peak.gradients, peak.optimizer) == (120_000, 120_000, 240_000)
+    assert peak.activations == 120_000  # On CUDA, AdamW takes every square root at once.
+    flops = {name: module.flops for name, module in cost.by_module.items()}
+    assert flops == {"": 140_000, "0": 2 * 40_000, "1": 3 * 20_000}
+    assert "gradients" in repr(cost)
+
+
+def test_tied_weights_and_buffers_count_once():
+    model = nn.Sequential(nn.Linear(10, 10, bias=False), nn.Linear(10, 10, bias=False)).to("meta")
+    model[1].weight = model[0].weight
+    model.register_buffer("table", ones(7))
+    with measure(model) as cost:
+        pass
+    assert (cost.peak_bytes, cost.flops) == (4 * 107, 0)
+
+
+def test_a_compiled_model_is_counted():
+    model = two_layers()
+    with measure(model) as cost:
+        torch.compile(model, backend="aot_eager", fullgraph=True)(ones(10, 100))
+    assert cost.flops == 2 * 10 * 30_000
+
+
+@pytest.mark.parametrize("like", ["cuda", "cpu"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("key_heads", [8, 2])
+def test_fused_attention(like, mode, key_heads):
+    query = ones(1, 8, 2048, 64, dtype=torch.bfloat16, requires_grad=True)
+    key = ones(1, key_heads, 2048, 64, dtype=torch.bfloat16)
+    with enable(like=like), mode(), measure(nn.Identity()) as cost:
+        F.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
+    assert cost.flops == 8_589_934_592
+    assert 2 * MIB <= cost.peak_bytes - query.nbytes - key.nbytes < 2.07 * MIB
+
+
+def test_grouped_mm_flops():
+    rows, weights = ones(8, 16, requires_grad=True), ones(2, 16, 32, requires_grad=True)
+    with measure(nn.Identity()) as cost:
+        output = torch._grouped_mm(rows, weights, torch.tensor([4, 8], device="meta").int())
+        assert cost.flops == 8192
+        output.backward(torch.ones_like(output))
+    assert cost.flops == 3 * 8192
+
+
+@pytest.mark.parametrize(
+    "name", [n if n.startswith("plain") else pytest.param(n, marks=pytest.mark.slow) for n in STEPS]
+)
+def test_peaks_are_within_five_percent_of_a_real_gpu(recording, name):
+    if STEPS[name].model != "plain":
+        version = pytest.importorskip("transformers").__version__
+        if version != recording["transformers"]:
+            pytest.skip("recorded with another version of the model's code")
+    assert predicted_peak(name) == pytest.approx(recording["peaks"][name], rel=0.05)

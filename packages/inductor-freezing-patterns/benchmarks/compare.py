@@ -106,7 +106,8 @@ def start(case, args, cache):
         rewrite = case.partition("/")[0]
         groups = [{"off": {rewrite: False}, "on": {rewrite: True}}]
     else:
-        extra = [{f"no {rewrite}": {rewrite: False}} for rewrite in args.without]
+        extra = [{f"{name} off": {name: False}} for name in args.off]
+        extra += [{f"{name} on": {name: True}} for name in args.on]
         groups = [{"stock": None}, {"ours": {}}, *extra]
     context, pipes = multiprocessing.get_context("spawn"), {}
     for variants in groups:
@@ -161,7 +162,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=list(DTYPE))
     parser.add_argument("cases", nargs="*", default=["models"], help="names, models or rewrites")
-    parser.add_argument("--without", action="append", default=[], help="also time this rewrite off")
+    for state in ("on", "off"):
+        parser.add_argument(
+            f"--{state}", action="append", default=[], help="also time a rewrite so"
+        )
     parser.add_argument("--cache", help="keep compiled code here; compile times need an empty one")
     parser.add_argument("--together", action="store_true", help="compile all cases at once")
     parser.add_argument("--pause", action="store_true", help="wait for Enter before timing")

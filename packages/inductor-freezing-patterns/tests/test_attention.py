@@ -42,7 +42,8 @@ def kind(node):
 
 
 def masked_by(make):
-    return lambda q, k, v: sdpa(q, k, v, make(q.shape[2], k.shape[2]))
+    # Dynamo does not put every factory's result on the default device.
+    return lambda q, k, v: sdpa(q, k, v, make(q.shape[2], k.shape[2]).to(q.device))
 
 
 def rows(n):
@@ -168,8 +169,8 @@ def test_a_random_mask_stays():
 def test_a_view_after_the_call_still_works():
     def function(q, k, v):
         q, k, v = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in (q, k, v))
-        # A mask that needs a gradient or has no unit stride sends eager to the unfused kernel.
-        result = sdpa(q, k, v, (rows(5) >= 0).expand(5, 5))
+        # On CUDA, a mask without a unit stride sends eager to the unfused kernel.
+        result = sdpa(q, k, v, (torch.arange(5, device=q.device)[:, None] >= 0).expand(5, 5))
         return result.view(8, 5, 8) if result.is_contiguous() else result
 
     assert list(map(kind, run(function, qkv()))) == ["unmasked"]
@@ -243,11 +244,11 @@ def test_a_kernel_chosen_in_the_graph_keeps_its_arguments():
 
 
 def decoder(q, k, v):
-    return sdpa(q, expanded(k), expanded(v), MASKS["arange"][0](q.shape[2], k.shape[2]))
+    return masked_by(MASKS["arange"][0])(q, expanded(k), expanded(v))
 
 
 def checkpointed_decoder(q, k, v):
-    mask = MASKS["arange"][0](q.shape[2], k.shape[2])
+    mask = MASKS["arange"][0](q.shape[2], k.shape[2]).to(q.device)
     return checkpoint(lambda: sdpa(q, expanded(k), expanded(v), mask), use_reentrant=False)
 
 

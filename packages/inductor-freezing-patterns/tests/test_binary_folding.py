@@ -154,6 +154,14 @@ def test_a_deep_bfloat16_model_is_rounded_again_only_on_request(factor, choice, 
     assert freeze(net, x, tolerance=2e-2, fold_linear=choice).after["mul"] == left
 
 
+def test_batch_norms_that_stay_become_one_scale_and_one_shift():
+    blocks = [nn.Sequential(nn.Conv2d(4, 4, 1), batch_norm(4), nn.ReLU()) for _ in range(9)]
+    net, x = nn.Sequential(*blocks).bfloat16(), torch.randn(2, 4, 3, 3).bfloat16()
+    after = freeze(net, x, tolerance=3e-2).after
+    assert (after["mul"], after["add"], after["arithmetic"]) == (9, 9, 18)
+    assert "cost accuracy" in declined("fold_conv")
+
+
 @pytest.mark.parametrize(("factor", "reason"), [(3e5, "not finite"), (1e-6, "too small")])
 def test_float16_range_is_respected(factor, reason):
     net = Net(lambda m, x: m.a(x) * factor, a=nn.Linear(4, 4, bias=False)).half()

@@ -147,6 +147,24 @@ def test_results_made_from_weights_alone_belong_to_the_caller():
     assert torch.equal(net.c, original)
 
 
+@pytest.mark.parametrize("weight_first", [False, True])
+def test_a_weight_added_to_a_conv_is_not_written_to(weight_first):
+    def forward(m, x):
+        return (m.table + m.conv(x) if weight_first else m.conv(x) + m.table).relu()
+
+    table = torch.randn(2, 4, 4, 4).to(memory_format=torch.channels_last)
+    net = Net(forward, conv=nn.Conv2d(4, 4, 1), table=table)
+    Checked(net.to(memory_format=torch.channels_last))()
+
+
+def test_sizes_that_depend_on_weights():
+    net = Net(lambda m, x: m.a(x) * 2 + x[:, m.c > 0].sum(), a=nn.Linear(4, 4), c=torch.randn(4))
+    check = Checked(net, torch.randn(3, 4))
+    net.c.detach().neg_()
+    check()
+    assert applied("fold_linear") == 1
+
+
 def test_weights_without_a_version_counter_are_not_frozen():
     with torch.inference_mode():
         net = Net(lambda m, x: m.a(x) * 2, a=nn.Linear(4, 4))

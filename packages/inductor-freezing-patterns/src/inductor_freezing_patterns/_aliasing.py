@@ -40,8 +40,8 @@ def is_exposed(node: Node) -> bool:
     )
 
 
-def returned_weights(graph: torch.fx.Graph, weights: list[Node]) -> set[Node]:
-    """The weights from which some output is computed without the help of any input."""
+def weights_alone_behind(graph: torch.fx.Graph, weights: list[Node]) -> set[Node]:
+    """The weights from which, with no input, an output or a data-dependent size is computed."""
     roots: dict[Node, frozenset[Node] | None] = {weight: frozenset([weight]) for weight in weights}
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -55,5 +55,6 @@ def returned_weights(graph: torch.fx.Graph, weights: list[Node]) -> set[Node]:
             roots[node] = frozenset()
         else:
             roots[node] = None if None in found else frozenset().union(*filter(None, found))
-    outputs = graph.output_node().all_input_nodes
-    return {weight for output in outputs for weight in roots[output] or ()}
+    sinks = [n for n in graph.nodes if n.op == "output" or n.meta.get("unbacked_bindings")]
+    sources = (source for sink in sinks for source in sink.all_input_nodes)
+    return {weight for source in sources for weight in roots[source] or ()}

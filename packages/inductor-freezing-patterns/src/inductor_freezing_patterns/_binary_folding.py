@@ -16,6 +16,9 @@ from ._affine import (
 from ._frozen_graph import FrozenGraph, only_user, value_of
 from ._layers import Layer, as_layer, check_bias, layers, rescale_outputs, rounding_cost
 from ._options import DeclinedError
+from ._recipes import Recipe
+
+aten = torch.ops.aten
 
 
 def fold_binary_ops(frozen: FrozenGraph) -> int:
@@ -33,9 +36,12 @@ def fold_binary_ops(frozen: FrozenGraph) -> int:
             if not chain:
                 raise DeclinedError(obstacle)
             steps = [step for step in chain.values() if step]
-            frozen.options.check(rewrite, rounding_cost(frozen, layer, steps))
-            check_bias(frozen, layer)
             scale, shift = compose(frozen, steps, layer.width, layer.device)
+            cost = rounding_cost(frozen, layer, steps)
+            if cost and getattr(frozen.options, rewrite) is None and len(steps) > 2:
+                _bypass(frozen, list(chain), _scale_and_shift(frozen, layer, scale, shift))
+            frozen.options.check(rewrite, cost)
+            check_bias(frozen, layer)
             _bypass(frozen, list(chain), rescale_outputs(frozen, layer, scale, shift))
             count += 1
     return count
@@ -73,6 +79,26 @@ def _chain_after(frozen: FrozenGraph, layer: Layer) -> tuple[dict[Node, Step | N
         if is_rounded and any(as_operation(frozen, user) for user in node.users):
             obstacle = "the layer's output has other users"
     return dict(list(seen.items())[:length]), obstacle
+
+
+def _scale_and_shift(
+    frozen: FrozenGraph, layer: Layer, scale: Recipe | None, shift: Recipe | None
+) -> Node:
+    """The next best thing to a fold: at most two float32 operations, with the weight untouched."""
+    shape = (-1, *[1] * (value_of(layer.node).dim() - 2))
+    wanted = {op: vector for op, vector in ((aten.mul, scale), (aten.add, shift)) if vector}
+    constants = frozen.constants([frozen.derive(_float32, v, shape) for v in wanted.values()])
+    result, following = layer.node, layer.node.next
+    for op, constant in zip(wanted, constants, strict=True):
+        result = frozen.call(following, op.Tensor, result, constant)
+    return frozen.call(following, CASTS[0], result, layer.dtype)
+
+
+def _float32(vector: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    result = vector.float().view(shape)
+    if not result.isfinite().all():
+        raise DeclinedError("the folded constants are not finite in torch.float32")
+    return result
 
 
 def _bypass(frozen: FrozenGraph, chain: list[Node], result: Node) -> None:

@@ -24,7 +24,7 @@ def fold_constants(frozen: FrozenGraph) -> int:
     """Return how many nodes became constants."""
     frozen.forget_erased()
     is_reserved = _compat.kept_for_quantized_kernels(frozen.gm)
-    recipes = frozen.recipes
+    recipes: dict[Node, Any] = frozen.recipes
     folded = []
     for node in frozen.graph.nodes:
         if node in recipes or not all(source in recipes for source in node.all_input_nodes):

@@ -10,14 +10,14 @@ import torch
 from torch.fx import GraphModule
 
 from . import _compat
-from ._aliasing import returned_weights
+from ._aliasing import weights_alone_behind
 from ._attention import rewrite_attention
 from ._options import LEDGER, Options
 from ._pipeline import run_pipeline
 from ._recipes import Recipe, Source
 from ._shared.patching import wrapped
 from ._shared.switch import Switch
-from ._watch import WeightWatch, can_watch
+from ._watch import OPTIMIZER_HOOK, WeightWatch, can_watch
 
 # A frozen graph serves one set of tensors, so the last of Dynamo's slots get graphs that serve any.
 UNFROZEN_SLOTS = 2
@@ -30,6 +30,7 @@ _finished: weakref.WeakKeyDictionary[GraphModule, tuple[list[Source], Constants]
 
 def _install(patches: contextlib.ExitStack) -> None:
     _compat.check_hooks()
+    patches.callback(OPTIMIZER_HOOK.remove_if_unused)
     for hook, around in (
         (_compat.IS_PARAMETER_FREEZING, _is_parameter_freezing),
         (_compat.CALL_BACKEND, _call_backend),
@@ -100,13 +101,14 @@ def _replace_parameters(
 ) -> list[int]:
     """Leave as inputs the weights that cannot safely be constants."""
     nodes = gm.graph.find_nodes(op="placeholder")[: len(weights)]
-    returned = returned_weights(gm.graph, nodes)
+    # A caller might write to a returned constant, and Inductor cannot size a tensor from one.
+    exposed = weights_alone_behind(gm.graph, nodes)
     kept = set()
     for index, (node, weight) in enumerate(zip(nodes, weights, strict=False)):
         if not isinstance(weight, torch.Tensor):
             continue
-        if node in returned:  # The caller would be handed our constant, and might write to it.
-            LEDGER.declined("freezing a weight", "an output is made from weights alone")
+        if node in exposed:
+            LEDGER.declined("freezing a weight", "an output or a size is made from weights alone")
             kept.add(index)
         elif not can_watch(weight):
             LEDGER.declined("freezing a weight", "sparse, or made under inference_mode")

@@ -237,7 +237,7 @@ def _bias_vector(
 
 
 def _rounded(
-    exact: torch.Tensor, dtype: torch.dtype, order: Sequence[int], out_axis: int | None
+    exact: torch.Tensor, dtype: torch.dtype, order: tuple[int, ...], out_axis: int | None
 ) -> torch.Tensor:
     """The one rounding of a folded value. It declines what the dtype cannot hold."""
     result = torch.empty_permuted(exact.shape, order, dtype=dtype, device=exact.device).copy_(exact)

@@ -58,6 +58,17 @@ def _check_foreign(frozen: FrozenGraph, check: Callable[[Any], bool], match: Any
     return accepted
 
 
+def protect_added_constants(frozen: FrozenGraph) -> None:
+    """Inductor fuses ``conv + other`` by adding into ``other``, even if that is a user's weight."""
+    for node in list(frozen.graph.find_nodes(op="call_function", target=aten.add.Tensor)):
+        if len(node.all_input_nodes) != 2 or node.kwargs.get("alpha", 1) != 1:
+            continue
+        conv, other = sorted(node.all_input_nodes, key=lambda term: term.op == "get_attr")
+        is_conv = _compat.library_of(conv.target) == "mkldnn" and "convolution" in str(conv.target)
+        if is_conv and other.op == "get_attr":
+            frozen.replace(node, frozen.call(node, aten.sub.Tensor, conv, other, alpha=-1))
+
+
 def pack_linears_for_onednn(frozen: FrozenGraph) -> None:
     """Give float32 linears to oneDNN rather than MKL, whose kernels are slow on AMD processors."""
     if not _compat.packing_is_on() or _compat.is_ahead_of_time():
@@ -74,7 +85,7 @@ def pack_linears_for_onednn(frozen: FrozenGraph) -> None:
             with frozen.graph.inserting_before(node):
                 weight = call(aten.permute.default, (layer.weight, (1, 0)))
                 packed = call(mkldnn._reorder_linear_weight, (weight, rows))
-                args = (layer.input, packed, layer.bias, "none", [], "")
+                args: Any = (layer.input, packed, layer.bias, "none", [], "")
                 linear = call(mkldnn._linear_pointwise.default, args)
             linear.meta.update(node.meta)
             frozen.replace(node, linear)

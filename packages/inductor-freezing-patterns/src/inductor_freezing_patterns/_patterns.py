@@ -9,7 +9,7 @@ from . import _compat
 Handler = Callable[..., Any]
 
 BINARY_FOLDING = -1
-PASSES: dict[int, Any] = collections.defaultdict(_compat.new_pattern_pass)
+PASSES: dict[int, Any] = collections.defaultdict(lambda: _compat.new_pattern_pass())
 """By pass number."""
 
 

@@ -15,7 +15,7 @@ from ._forward_folding import fold_forward
 from ._frozen_graph import FrozenGraph
 from ._merging import add_summed_layers, merge_layers
 from ._options import LEDGER, Options
-from ._packing import apply_stock_patterns, pack_linears_for_onednn
+from ._packing import apply_stock_patterns, pack_linears_for_onednn, protect_added_constants
 from ._patterns import BINARY_FOLDING, PASSES
 
 SPARE_ROUNDS = 100
@@ -64,6 +64,7 @@ def run_pipeline(gm: GraphModule, example_inputs: Sequence[Any], options: Option
     # Equal recipes share one constant, so this also removes duplicate packed weights.
     _compat.stable_topological_sort(gm.graph)
     fold_constants(frozen)
+    protect_added_constants(frozen)
     gm.graph.eliminate_dead_code()
     frozen.drop_unused_attributes()
     gm.graph.lint()

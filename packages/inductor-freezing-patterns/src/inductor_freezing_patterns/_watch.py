@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from ._options import LEDGER, DeclinedError
 from ._recipes import Recipe, Source, evaluate, real_tensors
@@ -46,7 +47,7 @@ class WeightWatch:
         self._versions = [tensor._version for tensor in self._tensors]
         self._lock = threading.Lock()
         self._is_spent = False
-        _follow_optimizers(self)
+        OPTIMIZER_HOOK.add(self)
 
     def __call__(self, frame_locals: object) -> bool:
         return (
@@ -110,14 +111,27 @@ def _overwrite(constant: torch.Tensor, value: torch.Tensor) -> None:
             constant.untyped_storage().copy_(value.untyped_storage())
 
 
-def _follow_optimizers(watch: WeightWatch) -> None:
+class _OptimizerHook:
     """Fused optimizers, and those that write through ``.data``, move no version counter."""
-    reference = weakref.ref(watch)
 
-    @torch.compiler.disable
-    def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if (watch := reference()) is not None:
+    def __init__(self) -> None:
+        self.watches: weakref.WeakSet[WeightWatch] = weakref.WeakSet()
+        self._handle: RemovableHandle | None = None
+
+    def add(self, watch: WeightWatch) -> None:
+        self.watches.add(watch)
+        if self._handle is None:
+            self._handle = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+
+    def remove_if_unused(self) -> None:
+        if self._handle is not None and not self.watches:
+            self._handle.remove()
+            self._handle = None
+
+    def _stepped(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        for watch in list(self.watches):
             for group in optimizer.param_groups:
                 watch.mark_changed(group["params"])
 
-    weakref.finalize(watch, register_optimizer_step_post_hook(after_step).remove)
+
+OPTIMIZER_HOOK = _OptimizerHook()

@@ -14,6 +14,7 @@ from .._options import DeclinedError
 # Functions from these modules write only where their name or their arguments say so.
 KNOWN_MODULES = {
     "_operator",
+    "builtins",
     "torch",
     "torch._C._linalg",
     "torch._C._nn",
@@ -23,6 +24,7 @@ KNOWN_MODULES = {
     "torch.nn.functional",
 }
 WRITING_OPERATORS = {
+    "setattr",
     "setitem",
     *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")),
     *(f"i{name}" for name in ("and", "or", "xor", "lshift", "rshift")),
@@ -70,7 +72,7 @@ class Dataflow:
             if not _compat.is_checkpoint(node):
                 yield node
                 continue
-            body = gm.get_submodule(node.args[0].target)
+            body: Any = gm.get_submodule(node.args[0].target)
             self.modules.append(body)
             calls = gm.graph.find_nodes(op="get_attr", target=node.args[0].target)
             if sum(len(call.users) for call in calls) == 1:

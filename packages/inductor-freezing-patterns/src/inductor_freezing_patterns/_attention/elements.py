@@ -78,11 +78,12 @@ class ElementTracer(_compat.DispatchMode):
             return Elements(_shape(tensor), tensor.dtype, lambda *_: tensor.item())
         return Elements(_shape(tensor), tensor.dtype, _undecided)
 
+    def _described(self, argument: Any) -> Any:
+        return self.elements(argument) if isinstance(argument, torch.Tensor) else argument
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operands, keywords = map_aggregate(
-            (args, kwargs), lambda a: self.elements(a) if isinstance(a, torch.Tensor) else a
-        )
+        operands, keywords = map_aggregate((args, kwargs), self._described)
         if _compat.is_random(op):
             raise DeclinedError("the mask is random")
         result = op(*args, **kwargs)

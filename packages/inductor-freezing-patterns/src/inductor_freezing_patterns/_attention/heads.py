@@ -69,8 +69,8 @@ def _repetition(node: Any, axis: int, path: list[Node]) -> tuple[Node, int | Non
     if name == "repeat_interleave":
         arguments = {**dict(zip(("repeats", "dim"), node.args[1:], strict=False)), **node.kwargs}
         repeats, dim = arguments.get("repeats"), arguments.get("dim")
-        is_plain = isinstance(repeats, int) and isinstance(dim, int)
-        return (source, None, repeats) if is_plain and dim % 4 == axis else None
+        is_plain = isinstance(repeats, int) and dim in (axis, axis - 4)
+        return (source, None, repeats) if is_plain else None
     if name == "expand":  # one head for all queries
         repeats = _expansion(node, axis, rank=4)
         return repeats and (source, None, repeats)

@@ -128,6 +128,27 @@ def test_draws_inside_control_flow_keep_their_place(device):
 
 
 @pytest.mark.slow
+def test_draws_under_vmap():
+    def fn(x):
+        return torch.vmap(lambda row: F.dropout(row, 0.5), randomness="different")(x)
+
+    assert_draws_as_eager(torch.compile(fn, fullgraph=True), fn, torch.ones(3, 20))
+
+
+@pytest.mark.slow
+def test_freezing_folds_no_draw():
+    weight = torch.nn.Parameter(torch.ones(9))
+
+    def fn():
+        return torch.rand_like(weight), torch.multinomial(weight, 3)
+
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        compiled = torch.compile(fn)
+        for seed in (1, 2):
+            assert_draws_as_eager(compiled, fn, seed=seed)
+
+
+@pytest.mark.slow
 def test_default_device_and_dtype(device):
     def fn():
         return torch.rand(9), torch.randn(3, 3), torch.randint(7, (4,))

@@ -1,4 +1,3 @@
-import copy
 import functools
 
 import pytest
@@ -168,33 +167,31 @@ def test_fused_attention_keeps_its_place_in_the_order(in_checkpoint):
     assert fused_count() == 2
 
 
-def test_gpt2_follows_eagers_loss(device):
+def gpt2_losses(device, prepare):
     transformers = pytest.importorskip("transformers")
-    layers = 2 if device == "cuda" else 1
     config = transformers.GPT2Config(
-        n_layer=layers, n_embd=64, n_head=2, n_positions=32, vocab_size=96, use_cache=False
+        n_layer=1, n_embd=64, n_head=2, n_positions=32, vocab_size=96, use_cache=False
     )
-    initial = transformers.GPT2LMHeadModel(config).to(device).train()
+    torch.compiler.reset()
+    torch.manual_seed(3)
+    model = transformers.GPT2LMHeadModel(config).to(device).train()
     tokens = torch.randint(96, (4, 32), device=device)
+    forward, optimizer = prepare(model), torch.optim.SGD(model.parameters(), lr=0.3)
+    history = []
+    for _ in range(5):
+        logits = forward(tokens).logits
+        history.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()))
+        optimizer.zero_grad()
+        history[-1].backward()
+        optimizer.step()
+    return torch.stack(history).detach()
 
-    def losses(prepare):
-        torch.compiler.reset()
-        model = copy.deepcopy(initial)
-        forward, optimizer = prepare(model), torch.optim.SGD(model.parameters(), lr=0.3)
-        torch.manual_seed(3)
-        history = []
-        for _ in range(5):
-            logits = forward(tokens).logits
-            history.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()))
-            optimizer.zero_grad()
-            history[-1].backward()
-            optimizer.step()
-        return torch.stack(history).detach()
 
-    eager, stock = losses(lambda model: model), losses(torch.compile)
-    with fusion.enable():
-        ours = losses(torch.compile)
-    gaps = [float((run - eager).abs().max()) for run in (ours, stock)]
-    print(f"largest gap to eager's loss on {device}: ours {gaps[0]:.1e}, stock {gaps[1]:.1e}")
-    assert gaps[0] < 5e-6
-    assert gaps[1] > 1e-3
+@pytest.mark.parametrize("enabled", [True, False], ids=["ours", "stock"])
+def test_gpt2_follows_eagers_loss_where_stock_does_not(device, enabled):
+    if enabled:
+        fusion.enable()
+    losses = gpt2_losses(device, torch.compile)
+    gap = float((losses - gpt2_losses(device, lambda model: model)).abs().max())
+    print(f"largest gap to eager's loss: {gap:.1e}")
+    assert gap < 5e-6 if enabled else gap > 1e-3

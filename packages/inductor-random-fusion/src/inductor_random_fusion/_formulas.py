@@ -134,6 +134,21 @@ def _portable_uniform(block: Block, recipe: Recipe) -> Value:
     return machine.where(value <= largest, value, machine.constant(largest, dtype))
 
 
+def _sine(machine: Machine, phase: Value, bits: int, dtype: torch.dtype) -> Value:
+    """The sine of ``phase / 2**bits`` turns. Folding it into half a turn as an integer is exact."""
+    quarter = 2 ** (bits - 2)
+    phase = ((phase + quarter) & (4 * quarter - 1)) - quarter
+    phase = machine.where(phase > quarter, phase * -1 + 2 * quarter, phase)
+    angle = phase.to(dtype) * (math.tau / 2**bits)
+    if dtype == torch.float64:
+        return angle.sin()
+    # This much of Taylor's series reaches float32's precision, with no call and no branch.
+    square, series = angle * angle, machine.constant(-1 / math.factorial(11), dtype)
+    for power in (9, 7, 5, 3, 1):
+        series = series * square + (-1) ** (power // 2) / math.factorial(power)
+    return series * angle
+
+
 def _portable_normal(block: Block, recipe: Recipe) -> Value:
     machine, dtype = block.machine, working_dtype(recipe.dtype)
     if dtype == torch.float64:
@@ -145,12 +160,11 @@ def _portable_normal(block: Block, recipe: Recipe) -> Value:
         radius_bits, angle_bits = 31, 24
     unit = (_top_bits(first, radius_bits).to(dtype) + 0.5) * 2.0**-radius_bits
     radius = (unit.log() * -2.0).sqrt()
-    # Half a turn back keeps the angle small; a quarter turn on makes the sine a cosine.
-    quarters = (block.member & 1).to(second.dtype) - 2
-    angle = _top_bits(second, angle_bits) + quarters * 2 ** (angle_bits - 2)
+    # A quarter of a turn makes the sine a cosine for odd elements.
+    turn = (block.member & 1).to(second.dtype) << (angle_bits - 2)
+    wave = _sine(machine, _top_bits(second, angle_bits) + turn, angle_bits, dtype)
     mean, std = recipe.reals
-    value = radius * (angle.to(dtype) * (math.tau / 2**angle_bits)).sin() * -std + mean
-    return _round(value, recipe.dtype)
+    return _round(radius * wave * std + mean, recipe.dtype)
 
 
 def _portable_integer(block: Block, recipe: Recipe) -> Value:

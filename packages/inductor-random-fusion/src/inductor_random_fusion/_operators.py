@@ -29,10 +29,11 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tag
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
+# Here and in ``done`` the device is a string, as cpp_wrapper cannot pass a Device to so plain an op.
 reserve = _define(
-    "reserve(Tensor? after, SymInt count, *, Device device) -> Tensor",
-    lambda after, count, *, device: _generators.reserve(count, device),
-    lambda after, count, *, device: torch.empty(1 + count, dtype=torch.int64, device=device),
+    "reserve(Tensor? after, SymInt count, str device) -> Tensor",
+    lambda after, count, device: _generators.reserve(count, torch.device(device)),
+    lambda after, count, device: torch.empty(1 + count, dtype=torch.int64, device=device),
     _SEEDED,
     _ANY_LAYOUT,
 )
@@ -118,11 +119,11 @@ wait = _define(
 )
 
 
-def _token(result: torch.Tensor, *, device: torch.device) -> torch.Tensor:
+def _token(result: torch.Tensor, device: str) -> torch.Tensor:
     return torch.empty(1, dtype=torch.uint8, device=device)
 
 
-done = _define("done(Tensor result, *, Device device) -> Tensor", _token, _token, _ANY_LAYOUT)
+done = _define("done(Tensor result, str device) -> Tensor", _token, _token, _ANY_LAYOUT)
 
 # Inductor's own assertion may land in an OpenMP region, where it would end the process.
 check = _define(

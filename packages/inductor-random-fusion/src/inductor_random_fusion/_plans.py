@@ -54,15 +54,10 @@ def check_fusible(request: Request) -> None:
     discrete = request.method in ("random_", "bernoulli_")
     if request.dtype not in ((*_FLOATS, *_INTEGERS, torch.bool) if discrete else _FLOATS):
         raise Declined(f"there is no fused form for {request.dtype}")
-    if request.method != "dropout" and _overlaps(request):
+    if request.method != "dropout" and request.overlaps:
         raise Declined("the elements share memory")
     if not _in_range(request):
         raise Declined("a parameter is out of range, or not known to be in range")
-
-
-def _overlaps(request: Request) -> bool:
-    dimensions = zip(request.size, request.stride, strict=True)
-    return any(guard_or_false(step == 0) and guard_or_false(n > 1) for n, step in dimensions)
 
 
 def _in_range(request: Request) -> bool:

@@ -11,7 +11,7 @@ from ._formulas import rounded, working_dtype
 from ._partitioning import pin_to_phase, prefer_recomputing
 from ._plans import Plan, memory_order
 from ._recipe import Int
-from ._requests import Request, arguments, example, written_as
+from ._requests import Request, arguments, example, is_in_place, written_as
 
 aten = torch.ops.aten
 
@@ -101,7 +101,7 @@ def substitute(node: Node, request: Request, drawn: Node) -> None:
     build = Builder(node)
     if request.method == "dropout":
         _substitute_dropout(build, node, drawn, _dropout_scale(node, request))
-    elif _compat.schema_of(node.target).is_mutable:
+    elif is_in_place(node):
         node.replace_all_uses_with(build.call(aten.copy_.default, node.args[0], drawn))
     else:
         node.replace_all_uses_with(build.conform(drawn, example(node)))

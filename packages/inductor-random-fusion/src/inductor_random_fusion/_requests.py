@@ -50,6 +50,11 @@ class Request:
     def numel(self) -> Int:
         return math.prod(self.size)
 
+    @property
+    def overlaps(self) -> bool:
+        known, dimensions = _compat.guard_or_false, zip(self.size, self.stride, strict=True)
+        return any(known(step == 0) and known(length > 1) for length, step in dimensions)
+
 
 def family(op: Any) -> str:
     """An ATen op's name without its overload or its mark of being in place; else nothing."""
@@ -67,6 +72,10 @@ def arguments(node: Node) -> dict[str, Any]:
     declared = _compat.schema_of(node.target).arguments
     given = {argument.name: value for argument, value in zip(declared, node.args, strict=False)}
     return {argument.name: argument.default_value for argument in declared} | given | node.kwargs
+
+
+def is_in_place(node: Node) -> bool:
+    return bool(_compat.schema_of(node.target).is_mutable)
 
 
 def example(argument: Any) -> Any:
@@ -129,8 +138,13 @@ def _row_major(request: Request) -> Request:
 
 def describe(node: Node) -> Request | None:
     """Return nothing for an op that is not a plain fill, which then stays as it is."""
-    if not is_described(node.target):
-        return None
+    request = _describe(node) if is_described(node.target) else None
+    if request and request.overlaps and request.method != "dropout" and not is_in_place(node):
+        return _row_major(request)  # An expanded operand gives only its shape, as under vmap.
+    return request
+
+
+def _describe(node: Node) -> Request | None:
     name, result = family(node.target), example(node)
     given = {key: example(value) for key, value in arguments(node).items()}
     if "out" in given or "names" in given or given.get("layout") not in (None, torch.strided):
@@ -166,8 +180,5 @@ def _describe_bernoulli(node: Node, given: dict[str, Any], result: torch.Tensor)
     request = _filling("bernoulli_", given["self"], reals=(float(given["p"]),))
     # Functionalisation gives x.bernoulli_(p), which fills in x's order, the op of
     # torch.bernoulli(x, p), which fills in row-major order.
-    in_place = _compat.schema_of(node.target).is_mutable or written_as(node) not in (
-        None,
-        "bernoulli",
-    )
+    in_place = is_in_place(node) or written_as(node) not in (None, "bernoulli")
     return request if in_place else _row_major(request)

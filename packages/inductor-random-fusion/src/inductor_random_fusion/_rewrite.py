@@ -113,7 +113,7 @@ def _grouped(steps: list[_Step], options: Options) -> list[list[_Step]]:
 
 def _emit_fused(group: list[_Step], device: torch.device, after: Node | None) -> Node:
     counts = [step.plan.positions for step in group if step.plan]
-    reservation = Builder(group[0].node).call(_operators.reserve, after, sum(counts), device=device)
+    reservation = Builder(group[0].node).call(_operators.reserve, after, sum(counts), str(device))
     pin_to_phase(reservation)
     for step, slot in zip(group, itertools.accumulate(counts, initial=0), strict=False):
         assert step.request and step.plan
@@ -137,7 +137,7 @@ def _emit_aten(group: list[_Step], device: torch.device, after: Node | None) -> 
     if not isinstance(example(drawn), torch.Tensor):
         first = next(i for i, v in enumerate(example(drawn)) if isinstance(v, torch.Tensor))
         result = build.call(operator.getitem, drawn, first)
-    token = build.call(_operators.done, result, device=device)
+    token = build.call(_operators.done, result, str(device))
     pin_to_phase(token)
     # Inside a checkpoint, the partitioner replays a seeded op from a saved generator state.
     if not _compat.must_recompute(drawn):

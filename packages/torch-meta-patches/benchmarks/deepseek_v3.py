@@ -12,7 +12,7 @@ import transformers
 
 FULL_DEPTH = 61
 PUBLISHED_PARAMETERS = 671e9
-RUNS = [("inference", 61), ("train", 61), ("train", 4), ("train", 122), ("train", 244)]
+RUNS = [("inference", 61), ("train", 61), ("train", 122), ("train", 183)]
 
 
 def run(mode: str, layers: int) -> tuple[dict, float, int]:

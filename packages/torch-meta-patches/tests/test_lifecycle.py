@@ -4,6 +4,7 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import codecache, pattern_matcher
 from torch.utils._dtype_abbrs import dtype_abbrs
 
@@ -83,6 +84,13 @@ def test_disable_undoes_every_enable():
         torch.ones(1, device="meta").item()
 
 
+def test_the_python_dispatcher_forgets_our_kernels():
+    with enable_python_dispatcher():
+        with patches.enable():
+            torch.rand_like(torch.empty(2, device="meta"))
+        assert torch.rand_like(torch.empty(2, device="meta")).shape == (2,)
+
+
 def test_a_missing_hook_leaves_nothing_half_applied(monkeypatch):
     monkeypatch.delattr(pattern_matcher, "fallback_node_due_to_unsupported_type")
     before = torch_state()
@@ -120,6 +128,7 @@ def test_real_devices_give_the_same_bits():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_still_compiles(patched):
     def scripted(x: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):

@@ -17,6 +17,7 @@ Key: Any = torch._C.DispatchKey
 aten = torch.ops.aten
 
 
+@functools.cache
 def find_op(name: str) -> Op:
     """The op for a dispatcher name such as ``aten::add.Tensor``."""
     packet, _, overload = name.removeprefix("aten::").partition(".")
@@ -102,10 +103,9 @@ def registered(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[
 
 
 def _forget_resolved_kernels(key: str, names: Mapping[str, object]) -> None:
-    # The Python dispatcher remembers that a composite op had no kernel of its own for the key.
+    # The Python dispatcher, which the compiler uses, remembers where each key's kernel was.
     for name in names:
-        if has_kernel(name, "CompositeImplicitAutograd"):
-            find_op(name)._dispatch_cache.pop(getattr(Key, key), None)
+        find_op(name)._dispatch_cache.pop(getattr(Key, key), None)
 
 
 def stock_meta_kernel(name: str) -> tuple[Callable[..., Any], bool] | None:

@@ -56,7 +56,7 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
                 "found; install g++ or set CXX"
             ) from None
 
-    units = [(name, ("-O2",)) for name in ("launcher", "devices", "verify")]
+    units = [(name, ("-O2",)) for name in ("launcher", "devices", "verify", "cuda_steps")]
     units += [
         ("cpu_machine", ("-O3", f"-DDVM_MACHINE={name}", *flags))
         for name, flags in INSTRUCTION_SETS.items()

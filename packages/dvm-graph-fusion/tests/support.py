@@ -12,6 +12,7 @@ from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES, Role
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
+from dvm_graph_fusion._routes.recorder import remove_simple_mutations
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROUTES = ["backend", "inductor"]
@@ -22,11 +23,13 @@ DTYPES = [*FLOATS, torch.int32, torch.int64, torch.bool]
 class Fused:
     """A function traced to ATen ops and fused, without the seconds that Dynamo takes."""
 
-    def __init__(self, function, *args, dynamic=False, **options):
+    def __init__(self, function, *args, dynamic=False, functional=True, **options):
         mode = "symbolic" if dynamic else "fake"
         with enable_python_dispatcher():
             self.module = make_fx(function, tracing_mode=mode)(*args)
         graph = self.module.graph
+        if functional:  # as AOTAutograd would: some composite ops work in place on a temporary
+            assert not remove_simple_mutations(graph)
         self.programs, self.declined = fuse_graph(graph, Options(**options), add_region_call, True)
         self.source = generate(graph, self.module, inputs_are_guarded=False)
         self.regions = self.source.regions

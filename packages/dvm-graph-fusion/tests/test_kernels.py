@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICES, FLOATS, Fused, assert_same, check, fused_ops, sample
 
+import dvm_graph_fusion as dvm
 from dvm_graph_fusion._compiler.bytecode import Mode
 
 
@@ -88,8 +89,13 @@ def test_views_are_strided_loads(machine, view, dtype):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_rotary_embedding_is_one_kernel(machine, dynamic):
     args = [sample(size, device=machine) for size in ((2, 9, 5 * 32), (9, 32), (9, 32))]
-    check(rotary, *args, kernels=None if dynamic else 1, dynamic=dynamic)
-    check(with_gradients(rotary), sample((2, 5, 9, 32), device=machine), *args, dynamic=dynamic)
+    run = torch.compile(rotary, backend="dvm")
+    for arg, dim in zip(args, (1, 0, 0), strict=True):
+        (torch._dynamo.mark_dynamic if dynamic else torch._dynamo.mark_static)(arg, dim)
+    assert_same(run(*args), rotary(*args))
+    (region,) = dvm.report().regions
+    assert (len(region._machine.last_plan.launches), dvm.report().declined) == (1, ())
+    check(with_gradients(rotary), sample((2, 5, 9, 32), device=machine), *args)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -57,6 +57,32 @@ def is_plain_tensor(tensor: Any) -> bool:
     return type(tensor) in (fake, torch.Tensor, torch.nn.Parameter)
 
 
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return tensor.layout is torch.strided and not (is_lazy or tensor.is_nested)
+
+
+def is_transforming() -> bool:
+    """Whether something else, such as vmap or a tracer, wants to see each op."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def eager_state() -> tuple[Any, ...]:
+    """The global settings that change which ops a function runs."""
+    state = (torch.is_grad_enabled(), torch.get_default_dtype())
+    if torch._C._len_torch_function_stack():
+        state += (torch.get_default_device(),)  # type: ignore[assignment]
+    if not torch._C._is_any_autocast_enabled():
+        return state
+    devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return *state, *((device, torch.get_autocast_dtype(device)) for device in devices)
+
+
 def compile_with_aot_autograd(
     graph: torch.fx.GraphModule,
     inputs: Any,

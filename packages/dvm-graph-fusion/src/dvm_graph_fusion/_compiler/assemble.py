@@ -10,7 +10,7 @@ from .._ir.sizes import evaluate
 from . import bytecode
 from .bytecode import KIND_SHIFT, OPCODES, Flag, Instruction, Kind, Mode, Variant
 from .kernel import Kernel, Node
-from .listing import CONSTANTS, Step, listing, with_compounds
+from .listing import CONSTANTS, DIRECT_OPS, Step, listing, with_compounds, with_widened_loads
 
 PLANE_BYTES = 16
 """A CUDA thread's registers are in shared memory, in planes of this many bytes."""
@@ -42,7 +42,7 @@ class Code:
     @functools.cached_property
     def _sizes(self) -> list[tuple[int, Node]]:
         numbered = enumerate(self.constants)
-        return [(bytecode.COUNTS.size + 8 * n, node) for n, node in numbered if node.op == "size"]
+        return [(8 * n, node) for n, node in numbered if node.op == "size"]
 
     @functools.cached_property
     def _encoded(self) -> bytes:
@@ -59,8 +59,8 @@ class Code:
         words = [_word(n.attr if n.op == "constant" else 0, n.is_int) for n in self.constants]
         code = [bytecode.INSTRUCTION.pack(*instruction) for instruction in self.instructions]
         return (
-            counts
-            + b"".join(words).ljust(8 * bytecode.MAX_CONSTANTS, b"\0")
+            b"".join(words).ljust(8 * bytecode.MAX_CONSTANTS, b"\0")
+            + counts
             + b"".join(code).ljust(bytecode.INSTRUCTION.size * bytecode.MAX_INSTRUCTIONS, b"\0")
         )
 
@@ -74,7 +74,8 @@ def _word(number: Any, is_int: bool) -> bytes:
 
 
 def assemble(kernel: Kernel, style: Style) -> Code:
-    return _Assembler(with_compounds(kernel), style).run()
+    prepared = with_widened_loads(kernel) if style.elements > 1 else with_compounds(kernel)
+    return _Assembler(prepared, style).run()
 
 
 class _Assembler:
@@ -138,8 +139,12 @@ class _Assembler:
         """For each step, the node that it may read from the accumulator."""
         held, readable = None, []
         for step in self.steps:
-            uses = self._uses_accumulator(step)
-            readable.append(held if uses else None)
+            uses, sources = self._uses_accumulator(step), self._sources(step)
+            op = self.nodes[step.subject].op if step.action == "compute" else None
+            # Only a first operand can be the accumulator; a square needs no second.
+            first = sources[: 2 if op in DIRECT_OPS and OPS[op].commutative else 1]
+            is_free = sources.count(held) == 1 or op == "mul"
+            readable.append(held if uses and held in first and is_free else None)
             if step.action in ("loop", "end"):
                 held = None
             elif uses and step.action == "compute":
@@ -215,9 +220,8 @@ class _Assembler:
         name = Variant(node.op, self.nodes[node.args[-1]].is_int).name
         if node.op in REDUCTIONS:
             return Instruction(OPCODES[f"{step.action}_{name}"], flags, result, *sources)
-        op = OPS[node.op]
         flags |= Flag.INTS * (node.is_int or self.nodes[node.args[-1]].is_int)
-        if (OPS[op.fuses[0]] if op.fuses else op).commutative:
+        if self.on_cuda and node.op in DIRECT_OPS and OPS[node.op].commutative:
             # The accumulator is cheapest as the first operand, and a single number as the second.
             sources[:2] = sorted(sources[:2], key=lambda register: register >> KIND_SHIFT)
         return Instruction(OPCODES[name], flags, result, *sources)

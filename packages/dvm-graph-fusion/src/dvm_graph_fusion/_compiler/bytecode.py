@@ -12,7 +12,7 @@ from .._ir.ops import INTS, OPS, REDUCTIONS
 MAX_AXES = 6
 MAX_OPERANDS = 20
 MAX_CONSTANTS = 32
-MAX_INSTRUCTIONS = 128
+MAX_INSTRUCTIONS = 96
 
 
 class Mode(enum.IntEnum):
@@ -126,7 +126,8 @@ def op_header() -> str:
         gives_int = variant.on_ints if op.result is None else op.result in INTS
         types = ["Int" if is_int else "float" for is_int in (variant.on_ints, gives_int)]
         expression = op.ints if variant.on_ints else op.floats
-        return f"X(OP_{variant.name.upper()}, {op.arity}, {types[0]}, {types[1]}, {expression})"
+        traits = f"{str(op.costly).lower()}, {expression}"
+        return f"X(OP_{variant.name.upper()}, {op.arity}, {types[0]}, {types[1]}, {traits})"
 
     def reduction(variant: Variant) -> str:
         row = REDUCTIONS[variant.op]
@@ -147,6 +148,7 @@ def op_header() -> str:
     lines = [
         "#pragma once",
         *(f"constexpr int {name} = {globals()[name]};" for name in limits),
+        f"constexpr int OPCODE_COUNT = {len(OPCODES)};",
         enumeration("Mode", "MODE_", dict(Mode.__members__)),
         enumeration("Kind", "KIND_", dict(Kind.__members__)),
         enumeration("Flag", "FLAG_", dict(Flag.__members__)),

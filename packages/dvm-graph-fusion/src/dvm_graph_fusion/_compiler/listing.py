@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._ir.ops import OPS, REDUCTIONS
+from .._ir.ops import HALVES, OPS, REDUCTIONS
 from .kernel import Kernel, Node
 
 CONSTANTS = ("constant", "size", "scalar")
+
+DIRECT_OPS = ("add", "sub", "mul", "maximum")
+"""On CUDA these read a 16-bit second operand as it was loaded. See ``native/cuda_steps.h``."""
 
 _COMPOUNDS = {op.fuses: op.name for op in OPS.values() if op.fuses}
 
@@ -34,6 +37,30 @@ def with_compounds(kernel: Kernel) -> Kernel:
                 nodes[position] = Node(compound, (*nodes[inner].args, other), False)
                 break
     return replace(kernel, nodes=tuple(nodes)).pruned(kernel.stores)
+
+
+def with_widened_loads(kernel: Kernel) -> Kernel:
+    """Copies a load to float32 where a CUDA op could not read it as it is."""
+
+    def is_readable(user: Node, position: int) -> bool:
+        load = kernel.nodes[position]
+        if load.op != "load" or load.is_int or load.attr.dtype not in (*HALVES, "bool"):
+            return True
+        return user.op in DIRECT_OPS and load.attr.dtype in HALVES
+
+    nodes: list[Node] = []
+    moved: list[int] = []
+    for node in kernel.nodes:
+        args = [moved[arg] for arg in node.args]
+        for number, arg in enumerate(node.args):
+            may_be_second = number > 0 or (node.op in DIRECT_OPS and OPS[node.op].commutative)
+            if may_be_second and not is_readable(node, arg):
+                args[number] = len(nodes)
+                nodes.append(Node("copy", (moved[arg],), False))
+        moved.append(len(nodes))
+        nodes.append(node._replace(args=tuple(args)))
+    stores = tuple(store._replace(node=moved[store.node]) for store in kernel.stores)
+    return replace(kernel, nodes=tuple(nodes), stores=stores)
 
 
 def listing(kernel: Kernel, looped: bool) -> list[Step]:
@@ -67,7 +94,7 @@ def listing(kernel: Kernel, looped: bool) -> list[Step]:
 
 
 def longest_listing(kernel: Kernel) -> int:
-    return len(listing(kernel, looped=bool(kernel.reduced)))
+    return len(listing(with_widened_loads(kernel), looped=bool(kernel.reduced)))
 
 
 def _needed(kernel: Kernel, roots: list[int], done: set[int]) -> list[int]:

@@ -192,6 +192,8 @@ def _locate(
     sizes = evaluate_all(kernel.sizes, args)
     if min(sizes, default=1) < 1:
         raise UnplannableError("a size is zero")
+    if math.prod(sizes) >= 2**37:
+        raise UnplannableError("2^37 elements or more")
     offsets, columns = [], []
     for access in kernel.accesses:
         is_argument = 0 <= access.buffer < len(tensor_strides)

@@ -92,7 +92,7 @@ def tile_for_cpu(work: Workload) -> Tiling:
     return Tiling(style, lanes, tile_rows, splits, grain=_ceil_div(CPU_GRAIN, cost))
 
 
-CUDA_ELEMENTS = (16, 4)
+CUDA_ELEMENTS = (32, 4)
 """The family of machines: how many elements each one's threads hold."""
 CUDA_BLOCK = 128
 CUDA_LARGEST_BLOCK = 512
@@ -116,7 +116,7 @@ class CudaTiler(NamedTuple):
             for whole_rows in (True, False):
                 tiling = self._tile(work, elements, whole_rows)
                 code = work.code(tiling.style)
-                per_thread = code.registers * PLANE_BYTES + (code.narrow_registers + 1) * 8
+                per_thread = (code.registers + 2) * PLANE_BYTES + code.narrow_registers * 8
                 # Leave room for a second block, whose loads overlap this one's work.
                 if 2 * per_thread * tiling.lanes * tiling.rows <= self.shared_bytes:
                     return tiling

@@ -19,7 +19,7 @@ import torch
 from torch.fx import Node
 
 from .description import Description
-from .lowering import Support
+from .lowering import Support, op_name
 from .rules import Role
 
 MAX_GROUP = 256
@@ -42,6 +42,7 @@ def is_barrier(node: Node) -> bool:
     if node.op in ("call_method", "call_module"):
         return True
     is_opaque = isinstance(node.target, torch._ops.HigherOrderOperator)
+    is_opaque |= op_name(node).endswith("_batch_norm.default")  # its schema hides its writes
     return node.op == "call_function" and (is_opaque or node.is_impure(impure_random=False))
 
 

@@ -38,6 +38,8 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
     def __call__(self, inputs: list[Any]) -> Any:
         if self._run is None:
             run = self.source.load()
+            if not all(_compat.is_plain_tensor(x) for x in inputs if isinstance(x, torch.Tensor)):
+                run = functools.partial(_run_on_plain_tensors, run)
             self._run = self.capture.wrap(run, inputs) if self.capture else run
         return self._run(inputs)
 
@@ -49,6 +51,15 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
     def post_compile(self, *context: Any) -> None:
         """Also called when the graph comes from the cache."""
         _report.record(self.source.regions, self.declined)
+
+
+def _run_on_plain_tensors(run: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+    """Dynamo has traced the subclass's ``__torch_function__`` already, so it must not run again."""
+    with _compat.without_tensor_modes(), torch._C.DisableTorchFunctionSubclass():
+        inputs[:] = [
+            x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x for x in inputs
+        ]
+    return run(inputs)
 
 
 class Backend:

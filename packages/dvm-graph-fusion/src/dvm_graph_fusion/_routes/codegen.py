@@ -51,7 +51,8 @@ class Source:
 
     @property
     def regions(self) -> list[Region]:
-        return [region_for(value) for kind, value in self.constants if kind == "region"]
+        """In the order in which they run. The code was written from its end."""
+        return [region_for(value) for kind, value in self.constants[::-1] if kind == "region"]
 
     def load(self) -> Callable[[list[Any]], Any]:
         """The function, which takes a list of inputs and empties it."""

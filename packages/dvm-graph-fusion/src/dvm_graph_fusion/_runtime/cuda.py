@@ -18,7 +18,7 @@ from .._compiler.tiling import CUDA_ELEMENTS, CudaTiler
 
 SOURCES = Path(__file__).parent / "native"
 MAIN_SOURCE = "cuda_machine.cu"
-HEADERS = ("bytecode.h", "functions.h", "cuda_math.cuh")
+HEADERS = ("bytecode.h", "functions.h", "cuda_steps.h", "cuda_math.cuh", "cuda_memory.cuh")
 OLDEST_CAPABILITY = (7, 0)
 MOST_REGISTERS = 80
 CACHE_VERSION = 1
@@ -95,6 +95,7 @@ def machine_image(capability: tuple[int, int], elements: int) -> bytes:
         f"--maxrregcount={MOST_REGISTERS}",
         f"-DE={elements}",
         "--std=c++17",
+        "--jump-table-density=0",  # dispatch with one jump, not a tree of comparisons
         "--fmad=false",  # each step rounds, as in eager
         "--diag-suppress=177,550",  # an op of one operand leaves the others unused
     ]

@@ -20,7 +20,8 @@ struct alignas(4) Instruction {
   unsigned short opcode, flags, result, a, b, c;
 };
 
-struct Kernel {
+// What a kernel works on.
+struct Frame {
   int mode;
   int row_rank, rank;  // axes before row_rank are kept, and the rest are reduced
   int tile_lanes, tile_rows, splits;
@@ -32,19 +33,19 @@ struct Kernel {
   // Filled in by prepare().
   Int segments;    // tiles along the lane axis
   Int rows, loops; // points of the kept and of the reduced outer axes
-  Int steps;       // tiles that a loop walks
+  Int rounds;      // tiles that a loop walks
   Divider by_segments, by_size[MAX_AXES];
 
   Operand operands[MAX_OPERANDS];
+  Int constants[MAX_CONSTANTS];  // a float is in the low half
+};
 
+struct Kernel : Frame {
   int registers, narrow_registers, constant_count, instruction_count;
   unsigned long long int_constants;          // a bit for each
   short constant_arguments[MAX_CONSTANTS];   // the argument that sets it at launch, or -1
-  Int constants[MAX_CONSTANTS];              // a float is in the low half
   Instruction code[MAX_INSTRUCTIONS];
 };
-
-static_assert(sizeof(Kernel) <= 4096, "a CUDA kernel's parameters are limited to 4 KiB");
 
 #ifdef __CUDACC__
 #define DVM_INLINE __device__ __forceinline__

@@ -83,8 +83,8 @@ class Machine {
     seek(tile, 0, k.row_rank, k.mode != MODE_COLUMN);
     leave_loop();
 
-    const Int first_step = k.steps * split / k.splits, end_step = k.steps * (split + 1) / k.splits;
-    Int step = 0;
+    const Int first_round = k.rounds * split / k.splits, end_round = k.rounds * (split + 1) / k.splits;
+    Int round = 0;
     const Instruction *loop = nullptr, *end = k.code + k.instruction_count;
     for (const Instruction* in = k.code; in < end; ++in) {
       switch (in->opcode) {
@@ -92,13 +92,13 @@ class Machine {
         case OP_STORE: store(*in); break;
         case OP_LOOP:
           loop = in;
-          enter_step(step = first_step, end_step);
+          enter_round(round = first_round);
           break;
         case OP_END:
-          if (++step < end_step) {
+          if (++round < end_round) {
             in = loop;
-            enter_step(step, end_step);
-            is_first_step = false;
+            enter_round(round);
+            is_first_round = false;
           } else {
             leave_loop();
           }
@@ -108,13 +108,13 @@ class Machine {
   case FINISH: finish<T>(*in, [](T a, T b) { return combine; }); break;
           DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression)                                             \
+#define X(OPCODE, arity, In, Out, is_long, expression)                                             \
   case OPCODE:                                                                            \
     in += map_floats<arity>(in, [](Real a, Real b, Real c) -> Real { return expression; }); \
     break;
           DVM_FLOAT_OPS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression)                                      \
+#define X(OPCODE, arity, In, Out, is_long, expression)                                      \
   case OPCODE:                                                                     \
     map_ints<arity, In, Out>(*in, [](In a, In b, In c) -> Out { return expression; }); \
     break;
@@ -136,7 +136,7 @@ class Machine {
   // The current tile.
   Int split, first_lane, position[MAX_AXES];
   int rows, lanes;
-  bool is_first_step;
+  bool is_first_round;
 
   static Int take(Int& number, Int size) {
     if (size == 1) return 0;
@@ -160,18 +160,16 @@ class Machine {
     for (; axis < end_axis; ++axis) position[axis] = take(number, k.sizes[axis]);
   }
 
-  void enter_step(Int step, Int end_step) {
-    if (k.mode == MODE_ROW) seek_segment(take(step, k.segments));
-    seek(step, k.row_rank, k.rank, k.mode == MODE_COLUMN);
-    // A part with no steps still runs its loop once, over nothing, to start its totals.
-    if (is_first_step && k.steps * split / k.splits == end_step) (k.mode == MODE_ROW ? lanes : rows) = 0;
+  void enter_round(Int round) {
+    if (k.mode == MODE_ROW) seek_segment(take(round, k.segments));
+    seek(round, k.row_rank, k.rank, k.mode == MODE_COLUMN);
   }
 
   void leave_loop() {
     if (k.mode == MODE_ROW) seek_segment(0);
     if (k.mode == MODE_COLUMN) rows = 1;
     for (int axis = k.row_rank; axis < k.rank; ++axis) position[axis] = 0;
-    is_first_step = true;
+    is_first_round = true;
   }
 
   const Register& source(unsigned reg) const {
@@ -312,7 +310,7 @@ class Machine {
     const Register value = source(in.a);
     T* totals = slot<T>(in.result);
     const bool by_row = k.mode == MODE_ROW;
-    if (is_first_step)
+    if (is_first_round)
       for (int n = 0, count = by_row ? rows * WIDTH : padded_lanes(); n < count; ++n) totals[n] = identity;
     registers[number_of(in.result)] = by_row ? Register{totals, WIDTH, 0} : Register{totals, 0, WIDTH};
 

@@ -1,470 +1,318 @@
 // The CUDA machine: an accumulator machine in which each thread holds E elements of one row.
 //
 // The accumulator is in hardware registers. All other values are in shared memory, where a thread
-// touches only its own part, so most instructions need no barrier. A load is an asynchronous copy
-// of raw bytes; they are converted when they are used. E is defined by the compiler's command line.
-#include "cuda_math.cuh"
+// touches only its own part, so most steps need no barrier. A load is an asynchronous copy of raw
+// bytes, which are converted when they are used. E is defined on the compiler's command line.
+#include "cuda_memory.cuh"
 
-#define FOR_EACH(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
-
-extern __shared__ uint4 shared_memory[];
-
-template <int Bytes> struct Chunk;
-template <> struct Chunk<1> { using Type = unsigned char; };
-template <> struct Chunk<2> { using Type = unsigned short; };
-template <> struct Chunk<4> { using Type = unsigned; };
-template <> struct Chunk<8> { using Type = uint2; };
-template <> struct Chunk<16> { using Type = uint4; };
-
-template <int Bytes>
-DVM_INLINE void copy_now(void* to, const void* from) {
-  using Type = typename Chunk<Bytes>::Type;
-  *static_cast<Type*>(to) = *static_cast<const Type*>(from);
+// These share one handler, which calls a function for each element.
+__device__ constexpr bool is_rare(int op) {
+  return op == OP_POW_F || op == OP_FLOOR_DIV_F || op == OP_TRUNC_DIV_F || op == OP_REMAINDER_F ||
+         op == OP_SIN_F || op == OP_COS_F || op == OP_EXPM1_F || op == OP_LOG1P_F ||
+         op == OP_MUL_ADD_F || op == OP_MUL_MUL_F || op == OP_SUB_MUL_F;  // never decoded
 }
 
-template <int Bytes>
-DVM_INLINE void start_copy(void* to_shared, const void* from) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
-               :: "r"(unsigned(__cvta_generic_to_shared(to_shared))), "l"(from), "n"(Bytes) : "memory");
-#else
-  copy_now<Bytes>(to_shared, from);
-#endif
-}
-
-DVM_INLINE void wait_for_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
-DVM_INLINE unsigned divide(unsigned number, Divider by) {
-  return (__umulhi(number, by.magic) + number) >> by.shift;
-}
-
-// The E elements of a register or of a tensor, as they are stored.
-template <int Size>
-struct alignas(16) Packed {
-  static constexpr int PLANES = (E * Size + 15) / 16;
-  unsigned words[4 * PLANES];
-
-  __device__ unsigned element(int e) const { return words[e * Size / 4] >> e * Size % 4 * 8; }
-};
-
-struct Machine {
-  const Kernel& k;
-  char* planes;  // this thread's part of the first plane
-  Int* narrows;
-  unsigned threads, thread;
-
-  unsigned position[MAX_AXES];
-  Int first_lane;
-  int remaining;  // lanes from first_lane on; 0 for a thread beyond the tensor
-  bool in_rows, is_first_step;
+struct Machine : Cursor {
+  char *planes, *narrows;  // this thread's part of the first of each
   float acc[E];
+  unsigned round;  // of the loop
+  int loop_start;
 
-  __device__ char* plane(unsigned reg, int n) const { return planes + (number_of(reg) + n) * threads * 16; }
-  __device__ char* byte_of(unsigned reg, int byte) const { return plane(reg, byte / 16) + byte % 16; }
-  __device__ Int& narrow(unsigned reg) const { return narrows[number_of(reg) * threads]; }
+  __device__ char* planes_of(unsigned thread) const {
+    return reinterpret_cast<char*>(shared_memory) + thread / 32 * k.warp_bytes + thread % 32 * 16;
+  }
+  __device__ unsigned thread() const { return threadIdx.y * here(k.tile_lanes) + threadIdx.x; }
+  __device__ bool is_first_round() const { return round == blockIdx.y; }
 
-  // Runs of k.vector neighbouring elements alternate between the threads of a row.
-  __device__ int lane_of(int e) const { return (e & -k.vector) * k.tile_lanes + (e & (k.vector - 1)); }
-  __device__ bool is_full() const { return lane_of(E - 1) < remaining; }
-
-  __device__ void seek_segment(unsigned segment, bool is_inside) {
-    first_lane = Int(segment) * (k.tile_lanes * E) + threadIdx.x * k.vector;
-    remaining = is_inside ? int(max(min(k.lanes - first_lane, Int(1 << 30)), Int(0))) : 0;
+  // Whole registers by number, for the slower paths. An absent operand reads the first constant.
+  __device__ Int single(unsigned reg) const {
+    return kind_of(reg) == KIND_NARROW ? as<Int>(narrows + number_of(reg) * NARROW_PLANE)
+                                       : k.constants[number_of(reg)];
+  }
+  __device__ char* element(unsigned reg, int e) const {
+    return byte_of(planes + (SPREAD_PLANES + number_of(reg)) * PLANE, e * item_size(kind_of(reg)));
+  }
+  __device__ Int word(unsigned reg, int e) const {
+    return !reg || kind_of(reg) >= KIND_NARROW ? single(reg) : read_word(element(reg, e), kind_of(reg));
   }
 
-  __device__ void seek(unsigned number, int first_axis, int end_axis) {
-    FOR_EACH(axis, MAX_AXES) {
-      if (axis >= end_axis) break;
-      if (axis < first_axis) continue;
-      const unsigned rest = divide(number, k.by_size[axis]);
-      position[axis] = number - rest * unsigned(k.sizes[axis]);
-      number = rest;
-    }
-  }
-
-  __device__ Int offset_of(const Operand& operand) const {
-    Int offset = first_lane * operand.lane_stride + position[0] * operand.strides[0];
-    if (k.splits > 1) offset += blockIdx.y * operand.split_stride;
-    FOR_EACH(axis, MAX_AXES - 1) {
-      if (axis + 1 >= k.rank) break;
-      offset += position[axis + 1] * operand.strides[axis + 1];
-    }
-    return offset;
-  }
-
-  __device__ char* address_of(const Operand& operand, int size) const {
-    return reinterpret_cast<char*>(operand.address) + offset_of(operand) * size;
-  }
-
-  // Whether this thread's elements can move as aligned runs of V.
-  template <int V, int Size>
-  __device__ bool moves_in_runs(const Operand& operand, const char* address) const {
-    constexpr unsigned ALIGNMENT = V * Size < 16 ? V * Size : 16;
-    return V <= E && k.vector == V && operand.lane_stride == 1 &&
-           unsigned(Int(address)) % ALIGNMENT == 0 && (remaining % V == 0 || is_full());
-  }
-
-  // Calls move(byte within the thread's elements, address) for pieces of at most 16 bytes.
-  template <int V, int Size, class Move>
-  __device__ void for_each_run(char* address, Move move) const {
-    FOR_EACH(run, E / V) {
-      const int lane = run * V * k.tile_lanes;
-      if (lane < remaining)
-        FOR_EACH(piece, (V * Size + 15) / 16) move(run * V * Size + piece * 16, address + lane * Size + piece * 16);
-    }
-  }
-
-  template <int Size>
-  __device__ Packed<Size> read_planes(unsigned reg) const {
-    Packed<Size> packed;
-    FOR_EACH(n, packed.PLANES) copy_now<16>(&packed.words[4 * n], plane(reg, n));
-    return packed;
-  }
-
-  template <int Size>
-  __device__ void write_planes(unsigned reg, const Packed<Size>& packed) const {
-    FOR_EACH(n, packed.PLANES) copy_now<16>(plane(reg, n), &packed.words[4 * n]);
-  }
-
-  template <int V, int Size>
-  __device__ bool load_runs(unsigned reg, const Operand& operand, char* address) const {
-    if (!moves_in_runs<V, Size>(operand, address)) return false;
-    for_each_run<V, Size>(address, [&](int byte, const char* from) {
-      start_copy<(V * Size < 16 ? V * Size : 16)>(byte_of(reg, byte), from);
-    });
-    return true;
-  }
-
-  template <int Size>
-  __device__ void load(unsigned reg, const Operand& operand) const {
-    char* address = address_of(operand, Size);
-    if (load_runs<8, Size>(reg, operand, address) || load_runs<4, Size>(reg, operand, address)) return;
-    const Int stride = operand.lane_stride * Size;
-    if constexpr (Size == 8) {
-#pragma unroll 1
-      for (int e = 0; e < E && lane_of(e) < remaining; ++e)
-        start_copy<Size>(byte_of(reg, e * Size), address + lane_of(e) * stride);
+  // acc = function(acc, operand).
+  template <int From, class Function>
+  __device__ void map(unsigned place, Function function) {
+    if constexpr (From == FROM_NARROW || From == FROM_CONSTANT) {
+      const float b = From == FROM_NARROW ? as<float>(narrows + place) : as_float(unsigned(k.constants[place]));
+      FOR_EACH(e, E) acc[e] = function(acc[e], b);
     } else {
-      using Type = typename Chunk<Size>::Type;
-      Packed<Size> packed = {};
-      if (stride == 0) {
-        const unsigned value = remaining ? *reinterpret_cast<const Type*>(address) : 0;
-        FOR_EACH(n, 4 * packed.PLANES) packed.words[n] = value * (0xffffffffu / Type(~0u));
-      } else {
-        FOR_EACH(e, E) {
-          const unsigned value = lane_of(e) < remaining ? *reinterpret_cast<const Type*>(address + lane_of(e) * stride) : 0;
-          packed.words[e * Size / 4] |= value << e * Size % 4 * 8;
+      constexpr int SIZE = From == FROM_FLOAT32 ? 4 : From == FROM_BOOL ? 1 : 2, COUNT = 16 / SIZE;
+      FOR_EACH(plane, (E + COUNT - 1) / COUNT) {
+        const uint4 piece = as<uint4>(planes + place + plane * PLANE);
+        const unsigned words[] = {piece.x, piece.y, piece.z, piece.w};
+        FOR_EACH(n, COUNT < E ? COUNT : E) {
+          const unsigned word = words[n * SIZE / 4], bits = word >> n * SIZE % 4 * 8;
+          const float b = From == FROM_FLOAT32    ? as_float(word)
+                          : From == FROM_BFLOAT16 ? as_float(n % 2 ? word & 0xffff0000u : word << 16)
+                          : From == FROM_FLOAT16  ? from_float16(bits)
+                                                  : bits & 0xff ? 1.0f : 0.0f;
+          acc[plane * COUNT + n] = function(acc[plane * COUNT + n], b);
         }
       }
-      write_planes(reg, packed);
     }
   }
 
-  __device__ void load(const Instruction& in) {
-    const Operand& operand = k.operands[in.b];
-    const int kind = operand.kind;
-    if (kind == KIND_POSITION) {
-      const Int start = operand.address + offset_of(operand);
-      Packed<4> packed;
-      FOR_EACH(e, E) packed.words[e] = __float_as_uint(float(int(start) + lane_of(e) * int(operand.lane_stride)));
-      if (in.flags & FLAG_NARROW) narrow(in.result) = packed.words[0];
-      else write_planes(in.result, packed);
-    } else if (in.flags & FLAG_NARROW) {
-      const char* address = address_of(operand, item_size(kind));
-      if (!in_rows) narrow(in.result) = 0;
-      else if (kind == KIND_FLOAT32) start_copy<4>(&narrow(in.result), address);
-      else if (kind == KIND_INT64) start_copy<8>(&narrow(in.result), address);
-      else narrow(in.result) = read_word(address, kind);
-    } else if (kind == KIND_BFLOAT16 || kind == KIND_FLOAT16) {
-      load<2>(in.result, operand);
-    } else if (kind == KIND_FLOAT32 || kind == KIND_INT32) {
-      load<4>(in.result, operand);
-    } else if (kind == KIND_BOOL) {
-      load<1>(in.result, operand);
-    } else {
-      load<8>(in.result, operand);
-    }
-    if (in.flags & FLAG_WAIT) wait_for_copies();
-  }
-
-  template <int V, int Size>
-  __device__ bool store_runs(const Packed<Size>& packed, const Operand& operand, char* address) const {
-    if (!moves_in_runs<V, Size>(operand, address)) return false;
-    for_each_run<V, Size>(address, [&](int byte, char* to) {
-      copy_now<(V * Size < 16 ? V * Size : 16)>(to, &packed.words[byte / 4]);
-    });
-    return true;
-  }
-
-  template <int Size>
-  __device__ void store(const Packed<Size>& packed, const Operand& operand) const {
-    char* address = address_of(operand, Size);
-    if (store_runs<8>(packed, operand, address) || store_runs<4>(packed, operand, address)) return;
-    FOR_EACH(e, E)
-      if (lane_of(e) < remaining)
-        *reinterpret_cast<typename Chunk<Size>::Type*>(address + lane_of(e) * operand.lane_stride * Size) = packed.element(e);
-  }
-
-  __device__ void store(const Instruction& in) {
-    const Operand& operand = k.operands[in.b];
-    const int kind = operand.kind;
-    if (in.flags & FLAG_NARROW) {
-      if (in_rows && threadIdx.x == 0) write_word(address_of(operand, item_size(kind)), kind, single(in.a));
-      return;
-    }
-    const bool is_int = kind == KIND_INT32 || kind == KIND_INT64;
-    if (!is_int) fetch_accumulator(in.a);
-    if (in.flags & FLAG_ONCE && threadIdx.y) return;
-    if (kind == KIND_BFLOAT16 || kind == KIND_FLOAT16) {
-      Packed<2> packed;
-      if (kind == KIND_BFLOAT16) FOR_EACH(n, E / 2) packed.words[n] = pack_bfloat16(acc[2 * n], acc[2 * n + 1]);
-      else FOR_EACH(n, E / 2) packed.words[n] = pack_float16(acc[2 * n], acc[2 * n + 1]);
-      store(packed, operand);
-    } else if (kind == KIND_FLOAT32) {
-      store(pack(acc), operand);
-    } else if (kind == KIND_BOOL) {
-      Packed<1> packed = {};
-      FOR_EACH(e, E) packed.words[e / 4] |= unsigned(acc[e] != 0.0f) << e % 4 * 8;
-      store(packed, operand);
-    } else {
-      char* address = address_of(operand, item_size(kind));
+  // Any op, with its other operands in float32 planes. A long op is done in turns that rotate the
+  // accumulator, since repeating its code E times would make the machine slow to build.
+  template <int Arity, bool IsLong, int LongTurn = 8, class Function>
+  __device__ void map_planes(unsigned second, unsigned third, Function function) {
+    constexpr int TURN = IsLong && E > LongTurn ? LongTurn : E;
+    char *b = planes + second % IS_SPREAD, *c = planes + third % IS_SPREAD;
+    const int b_step = second & IS_SPREAD ? 0 : PLANE, c_step = third & IS_SPREAD ? 0 : PLANE;
 #pragma unroll 1
-      for (int e = 0; e < E && lane_of(e) < remaining; ++e)
-        write_word(address + lane_of(e) * operand.lane_stride * item_size(kind), kind, word(in.a, e));
-    }
-  }
-
-  __device__ static Packed<4> pack(const float (&values)[E]) {
-    Packed<4> packed;
-    FOR_EACH(e, E) packed.words[e] = __float_as_uint(values[e]);
-    return packed;
-  }
-
-  // A register or constant with one value for the whole row.
-  __device__ static bool is_single(unsigned reg) { return reg >= KIND_NARROW << KIND_SHIFT; }
-  __device__ Int single(unsigned reg) const {  // an absent operand reads the first constant
-    return kind_of(reg) == KIND_NARROW ? narrow(reg) : k.constants[number_of(reg)];
-  }
-
-  __device__ Int word(unsigned reg, int e) const {
-    if (is_single(reg) || !reg) return single(reg);
-    return read_word(byte_of(reg, e * item_size(kind_of(reg))), kind_of(reg));
-  }
-
-  __device__ void put_word(unsigned reg, int e, Int value) const {
-    write_word(byte_of(reg, e * item_size(kind_of(reg))), kind_of(reg), value);
-  }
-
-  __device__ void fetch(unsigned reg, float (&values)[E]) const {
-    const int kind = kind_of(reg);
-    if (kind == KIND_BFLOAT16) {
-      const Packed<2> packed = read_planes<2>(reg);
-      FOR_EACH(e, E) values[e] = as_float(e % 2 ? packed.words[e / 2] & 0xffff0000u : packed.words[e / 2] << 16);
-    } else if (kind == KIND_FLOAT32) {
-      const Packed<4> packed = read_planes<4>(reg);
-      FOR_EACH(e, E) values[e] = as_float(packed.words[e]);
-    } else if (is_single(reg)) {
-      const float value = as_float(unsigned(single(reg)));
-      FOR_EACH(e, E) values[e] = value;
-    } else if (kind == KIND_FLOAT16) {
-      const Packed<2> packed = read_planes<2>(reg);
-      FOR_EACH(e, E) values[e] = from_float16(packed.element(e));
-    } else if (kind == KIND_BOOL) {
-      const Packed<1> packed = read_planes<1>(reg);
-      FOR_EACH(e, E) values[e] = packed.element(e) & 0xff ? 1.0f : 0.0f;
-    } else {
-      FOR_EACH(e, E) values[e] = acc[e];
-    }
-  }
-
-  __device__ void fetch_accumulator(unsigned reg) {
-    if (kind_of(reg) != KIND_ACCUMULATOR) fetch(reg, acc);
-  }
-
-  // The cheapest ops, with a single number as their second operand, skip spreading it.
-  __device__ bool map_with_single(const Instruction& in) {
-    const float b = as_float(unsigned(single(in.b)));
-    if (in.opcode == OP_MUL_F) FOR_EACH(e, E) acc[e] = acc[e] * b;
-    else if (in.opcode == OP_ADD_F) FOR_EACH(e, E) acc[e] = acc[e] + b;
-    else if (in.opcode == OP_SUB_F) FOR_EACH(e, E) acc[e] = acc[e] - b;
-    else return false;
-    return true;
-  }
-
-  __device__ void map_floats(const Instruction& in) {
-    float second[E], third[E];
-    const bool has_single = !in.c && is_single(in.b);
-    if (in.c) fetch(in.c, third);
-    if (in.b && !has_single) fetch(in.b, second);
-    fetch_accumulator(in.a);
-    if (!has_single || !map_with_single(in)) {
-      if (has_single) {
-        const float value = as_float(unsigned(single(in.b)));
-        FOR_EACH(e, E) second[e] = value;
+    for (int turn = 0; turn < E / TURN; ++turn) {
+      float done[TURN];
+      FOR_EACH(plane, TURN / 4) {
+        const float4 bs = Arity > 1 ? as<float4>(b) : float4{}, cs = Arity > 2 ? as<float4>(c) : float4{};
+        done[4 * plane] = function(acc[4 * plane], bs.x, cs.x);
+        done[4 * plane + 1] = function(acc[4 * plane + 1], bs.y, cs.y);
+        done[4 * plane + 2] = function(acc[4 * plane + 2], bs.z, cs.z);
+        done[4 * plane + 3] = function(acc[4 * plane + 3], bs.w, cs.w);
+        b += b_step, c += c_step;
       }
-      switch (in.opcode) {
-#define X(OPCODE, arity, In, Out, expression)                                          \
-  case OPCODE:                                                                         \
-    FOR_EACH(e, E) {                                                                   \
-      const float a = acc[e], b = arity > 1 ? second[e] : 0, c = arity > 2 ? third[e] : 0; \
-      acc[e] = expression;                                                             \
-    }                                                                                  \
-    break;
-        DVM_FLOAT_OPS(X)
-#undef X
-        default: __builtin_unreachable();
-      }
+      rotate(acc, done);
     }
-    if (kind_of(in.result) != KIND_ACCUMULATOR) write_planes(in.result, pack(acc));
-  }
-
-  __device__ void map_words(const Instruction& in) {
-    const bool is_narrow = in.flags & FLAG_NARROW;
-    if (is_narrow) {
-      narrow(in.result) = apply_to_words(in.opcode, single(in.a), single(in.b), single(in.c));
-      return;
-    }
-#pragma unroll 1
-    for (int e = 0; e < E && lane_of(e) < remaining; ++e)
-      put_word(in.result, e, apply_to_words(in.opcode, word(in.a, e), word(in.b, e), word(in.c, e)));
   }
 
   // Adds this thread's elements to a running total: one number, or in column mode E of them.
   template <class Combine>
-  __device__ void fold(const Instruction& in, float identity, Combine combine) {
-    fetch_accumulator(in.a);
-    float values[E];
-    FOR_EACH(e, E) values[e] = acc[e];
-    if (!is_full()) FOR_EACH(e, E) values[e] = lane_of(e) < remaining ? values[e] : identity;
-    if (k.mode == MODE_ROW) {
-      FOR_EACH(level, 4) FOR_EACH(e, E >> (level + 1)) values[e] = combine(values[e], values[e + (E >> (level + 1))]);
-      float& total = reinterpret_cast<float&>(narrow(in.result));
-      total = combine(is_first_step ? identity : total, values[0]);
+  __device__ void fold(unsigned place, unsigned, float identity, Combine combine) {
+    if (k.mode == MODE_COLUMN) {
+      // A lane beyond the row is never stored, so only a thread beyond the loop must be left out.
+      FOR_EACH(plane, E / 4) {
+        float4& total = as<float4>(planes + place + plane * PLANE);
+        const float4 old = is_first_round() ? float4{identity, identity, identity, identity} : total;
+        const float* mine = acc + 4 * plane;
+        total = remaining ? float4{combine(old.x, mine[0]), combine(old.y, mine[1]),
+                                   combine(old.z, mine[2]), combine(old.w, mine[3])} : old;
+      }
       return;
     }
-    if (!is_first_step) {
-      const Packed<4> totals = read_planes<4>(in.result);
-      FOR_EACH(e, E) values[e] = combine(as_float(totals.words[e]), values[e]);
+    const Lanes mine = lanes();
+    float parts[4];
+    if (mine.has(E - 1)) {
+      FOR_EACH(e, E) parts[e % 4] = e < 4 ? acc[e] : combine(parts[e % 4], acc[e]);
+    } else {
+      const int period = mine.vector * mine.threads, whole = remaining / period;
+      const int count = whole * mine.vector + min(remaining - whole * period, mine.vector);
+      FOR_EACH(e, 4) parts[e] = identity;
+      FOR_EACH(e, E) parts[e % 4] = e < count ? combine(parts[e % 4], acc[e]) : parts[e % 4];
     }
-    write_planes(in.result, pack(values));
+    const float part = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+    float& total = as<float>(narrows + place);
+    total = combine(is_first_round() ? identity : total, part);
   }
 
   template <class Combine>
-  __device__ void fold(const Instruction& in, Int identity, Combine combine) {
+  __device__ void fold(unsigned place, unsigned source, Int identity, Combine combine) {
     const bool by_row = k.mode == MODE_ROW;
 #pragma unroll 1
     for (int e = 0; e < E; ++e) {
-      Int& total = by_row ? narrow(in.result) : *reinterpret_cast<Int*>(byte_of(in.result, 8 * e));
-      const Int before = is_first_step && !(by_row && e) ? identity : total;
-      total = lane_of(e) < remaining ? combine(before, word(in.a, e)) : before;
+      Int& total = as<Int>(by_row ? narrows + place : byte_of(planes + place, 8 * e));
+      const Int before = is_first_round() && !(by_row && e) ? identity : total;
+      total = lanes().has(e) ? combine(before, word(source, e)) : before;
     }
   }
 
   // Joins the totals of the threads that share a row, or in column mode a column.
   template <class T, class Combine>
-  __device__ void finish(const Instruction& in, Combine combine) {
+  __device__ void finish(unsigned place, Combine combine) {
     if (k.mode == MODE_COLUMN) {
+#pragma unroll 1
       for (unsigned half = k.tile_rows / 2; half; half /= 2) {
         __syncthreads();
         if (threadIdx.y >= half) continue;
-#pragma unroll 4
-        for (int e = 0; e < E; ++e) {
-          char* mine = byte_of(in.result, e * sizeof(T));
-          T& total = *reinterpret_cast<T*>(mine);
-          total = combine(total, *reinterpret_cast<T*>(mine + half * k.tile_lanes * 16));
+        char* other = planes_of(thread() + half * k.tile_lanes) + place;
+#pragma unroll 1
+        for (int offset = 0; offset < E * sizeof(T) / 16 * PLANE; offset += PLANE) {
+          struct alignas(16) Piece { T values[16 / sizeof(T)]; };
+          Piece ours = as<Piece>(planes + place + offset), theirs = as<Piece>(other + offset);
+          FOR_EACH(n, 16 / sizeof(T)) ours.values[n] = combine(ours.values[n], theirs.values[n]);
+          as<Piece>(planes + place + offset) = ours;
         }
       }
-      __syncthreads();
-      return;
+      return __syncthreads();
     }
-    T& total = reinterpret_cast<T&>(narrow(in.result));
-    T value = total;
-    const int group = min(k.tile_lanes & -k.tile_lanes, 32);
-    FOR_EACH(level, 5)
-      if (group > 1 << level) value = combine(value, __shfl_xor_sync(~0u, value, 1 << level));
-    if (k.tile_lanes > group) {
-      Int* exchange = narrows + k.narrow_registers * threads;
-      __syncthreads();
-      reinterpret_cast<T&>(*exchange) = value;
-      __syncthreads();
-      exchange -= threadIdx.x;
-      value = reinterpret_cast<T&>(*exchange);
-      for (int other = group; other < k.tile_lanes; other += group)
-        value = combine(value, reinterpret_cast<T&>(exchange[other]));
+    T value = as<T>(narrows + place);
+    const int width = here(k.tile_lanes), group = min(width & -width, 32);
+    FOR_EACH(level, 5) {
+      const T other = __shfl_xor_sync(~0u, value, 1 << level);
+      value = group > 1 << level ? combine(value, other) : value;
     }
-    total = value;
+    if (width > group) {
+      as<T>(planes) = value;
+      __syncthreads();
+      const unsigned first = threadIdx.y * width;
+      value = as<T>(planes_of(first));
+#pragma unroll 1
+      for (int other = group; other < width; other += group) value = combine(value, as<T>(planes_of(first + other)));
+      __syncthreads();
+    }
+    as<T>(narrows + place) = value;
   }
 
-  __device__ void enter_step(unsigned step, bool is_real, unsigned own_segment) {
-    if (k.mode == MODE_ROW) {
-      const unsigned loop = divide(step, k.by_segments);
-      seek_segment(step - loop * unsigned(k.segments), in_rows && is_real);
-      seek(loop, k.row_rank, k.rank);
-    } else {
-      const unsigned loop = step * k.tile_rows + threadIdx.y;
-      seek_segment(own_segment, is_real && loop < k.loops);
-      seek(loop, k.row_rank, k.rank);
-    }
+  __device__ unsigned own_segment() const {
+    return k.mode == MODE_ROW ? 0 : blockIdx.x - divide(blockIdx.x, k.by_segments) * unsigned(k.segments);
+  }
+
+  __device__ void enter_round() {
+    const bool by_row = k.mode == MODE_ROW;
+    loop = by_row ? divide(round, k.by_segments) : round * k.tile_rows + threadIdx.y;
+    seek(by_row ? round - loop * unsigned(k.segments) : own_segment(), in_rows() && loop < unsigned(k.loops));
+  }
+
+  __device__ void leave_loop() {
+    round = blockIdx.y, loop = 0;
+    seek(own_segment(), in_rows());
+  }
+
+  __device__ void load_narrow(char* to, const Operand& operand) {
+    const char* from = address_of(operand, item_size(operand.kind));
+    if (operand.kind == KIND_POSITION) as<Int>(to) = to_word(float(operand.address + offset_of(operand)));
+    else if (!in_rows()) as<Int>(to) = 0;
+    else if (operand.kind == KIND_FLOAT32) start_copy<4>(to, from);
+    else if (operand.kind == KIND_INT64) start_copy<8>(to, from);
+    else as<Int>(to) = read_word(from, operand.kind);
+  }
+
+  __device__ void load_positions(char* to, const Operand& operand) {
+    const int start = operand.address + offset_of(operand), stride = operand.lane_stride;
+    const Lanes mine = lanes();
+#pragma unroll 1
+    for (int e = 0; e < E; e += 4, to += PLANE)
+      as<float4>(to) = {float(start + mine.of(e) * stride), float(start + mine.of(e + 1) * stride),
+                        float(start + mine.of(e + 2) * stride), float(start + mine.of(e + 3) * stride)};
   }
 
   __device__ void run() {
-    threads = k.tile_lanes * k.tile_rows;
-    thread = threadIdx.y * k.tile_lanes + threadIdx.x;
-    planes = reinterpret_cast<char*>(shared_memory + thread);
-    narrows = reinterpret_cast<Int*>(shared_memory + k.registers * threads) + thread;
-    is_first_step = true;
-
+    planes = planes_of(thread());
+    narrows = planes + k.narrow_offset - thread() % 32 * 8;
     const unsigned row_block = k.mode == MODE_ROW ? blockIdx.x : divide(blockIdx.x, k.by_segments);
-    const unsigned segment = k.mode == MODE_ROW ? 0 : blockIdx.x - row_block * unsigned(k.segments);
-    const unsigned row = k.mode == MODE_COLUMN ? row_block : row_block * k.tile_rows + threadIdx.y;
-    in_rows = row < k.rows;
-    FOR_EACH(axis, MAX_AXES) position[axis] = 0;
-    seek(row, 0, k.row_rank);
-    seek_segment(segment, in_rows);
+    row = k.mode == MODE_COLUMN ? row_block : row_block * k.tile_rows + threadIdx.y;
+    leave_loop();
+    FOR_EACH(e, E) acc[e] = 0;
 
-    // The parts of a split reduction take turns, so that together they read memory in order.
-    unsigned step = 0;
-    int loop_start = 0;
-    for (int at = 0; at < k.instruction_count; ++at) {
-      const Instruction& in = k.code[at];
-      const int opcode = in.opcode;
-      if (opcode >= OP_ADD_F) {
-        if (in.flags & (FLAG_NARROW | FLAG_INTS)) map_words(in);
-        else map_floats(in);
-      } else if (opcode == OP_LOAD) {
-        load(in);
-      } else if (opcode == OP_STORE) {
-        store(in);
-      } else if (opcode <= OP_END) {
-        is_first_step = opcode == OP_LOOP;
-        step = is_first_step ? blockIdx.y : step + k.splits;
-        if (is_first_step) loop_start = at;
-        if (is_first_step || step < k.steps) {
-          // A part with no steps still runs its loop once, over nothing, to start its totals.
-          enter_step(step, step < k.steps, segment);
-          at = loop_start;
-        } else {
-          seek_segment(segment, in_rows);
-          seek(0, k.row_rank, k.rank);
-        }
-      } else {
-        switch (opcode) {
-#define X(FOLD, FINISH, T, identity, combine)                              \
-  case FOLD: fold(in, identity, [](T a, T b) { return combine; }); break;   \
-  case FINISH: finish<T>(in, [](T a, T b) { return combine; }); break;
-          DVM_REDUCTIONS(X)
+    for (int at = 0;;) {
+      const unsigned code = k.steps[at++], argument = code >> 8;
+      const auto operand = [&]() -> const Operand& { return k.operands[argument & OPERAND_MASK]; };
+      const auto place = [&] { return (argument >> PLACE_SHIFT) * NARROW_PLANE; };
+      const auto is_storing = [&] { return !(argument & IS_ONCE && threadIdx.y); };
+      switch (code & 255) {
+#define X(From) \
+  case FETCH + From: map<From>(argument, [](float, float b) { return b; }); break;
+        X(FROM_BFLOAT16) X(FROM_FLOAT16) X(FROM_NARROW) X(FROM_CONSTANT) X(FROM_FLOAT32) X(FROM_BOOL)
 #undef X
+#define Y(NAME, From, expression) \
+  case DIRECT_##NAME + From: map<From>(argument, [](float a, float b) { return expression; }); break;
+#define X(NAME, expression)                                              \
+  Y(NAME, FROM_BFLOAT16, expression) Y(NAME, FROM_FLOAT16, expression)   \
+  Y(NAME, FROM_NARROW, expression) Y(NAME, FROM_CONSTANT, expression)
+        DVM_DIRECT_OPS(X)
+#undef X
+#define X(OPCODE, arity, In, Out, is_long, expression)                                          \
+  case OPCODE:                                                                                  \
+    if constexpr (is_rare(OPCODE)) goto rare_op;        \
+    else                                                                                        \
+    map_planes<arity, is_long>(argument, arity > 2 ? k.steps[at++] : 0,                         \
+                               [](float a, float b, float c) -> float { return expression; });  \
+    break;
+        DVM_FLOAT_OPS(X)
+#undef X
+#define X(FOLD, FINISH, T, identity, combine)                                                     \
+  case FOLD:                                                                                      \
+    fold(argument, sizeof(T) == 8 ? k.steps[at++] : 0, identity, [](T a, T b) { return combine; }); \
+    break;                                                                                        \
+  case FINISH: finish<T>(argument, [](T a, T b) { return combine; }); break;
+        DVM_REDUCTIONS(X)
+#undef X
+        rare_op: map_planes<2, true, 4>(argument, 0, [&](float a, float b, float) {
+          return as_float(unsigned(apply_to_words(code & 255, to_word(a), to_word(b), 0)));
+        });
+          break;
+        case SQUARE: FOR_EACH(e, E) acc[e] *= acc[e]; break;
+        case SPREAD: {
+          const float value = as_float(unsigned(single(argument >> 1)));
+          as<float4>(planes + (argument & 1) * PLANE) = {value, value, value, value};
+          break;
         }
+        case PUT:
+          FOR_EACH(n, E / 4)
+            as<float4>(planes + argument + n * PLANE) = {acc[4 * n], acc[4 * n + 1], acc[4 * n + 2], acc[4 * n + 3]};
+          break;
+        case NARROW_OP: {
+          const unsigned first = k.steps[at++], second = k.steps[at++];
+          as<Int>(narrows + number_of(first & 0xffff) * NARROW_PLANE) =
+              apply_to_words(argument, single(first >> 16), single(second & 0xffff), single(second >> 16));
+          break;
+        }
+        case INT_OP: {
+          const unsigned first = k.steps[at++], second = k.steps[at++], result = first & 0xffff;
+#pragma unroll 1
+          for (int e = 0; e < E && lanes().has(e); ++e)
+            write_word(element(result, e), kind_of(result),
+                       apply_to_words(argument, word(first >> 16, e), word(second & 0xffff, e), word(second >> 16, e)));
+          break;
+        }
+
+#define X(Size, V)                                                                                \
+  case LOAD_##Size##_BY_##V:                                                                      \
+    if (load_runs<V, Size>(planes + place(), operand(), argument & IS_REUSED)) break;             \
+    goto strided_load;
+        X(1, 4) X(1, 8) X(2, 4) X(2, 8) X(4, 4) X(4, 8)
+#undef X
+        case STRIDED_LOAD:
+        strided_load: load_strided(planes + place(), operand()); break;
+        case NARROW_LOAD: load_narrow(narrows + place(), operand()); break;
+        case POSITION_LOAD: load_positions(planes + place(), operand()); break;
+        case WAIT: wait_for_copies(); break;
+
+#define X(HANDLER, Size, packed)                                                                  \
+  case HANDLER:                                                                                   \
+    if (is_storing()) store<Size>(operand(), argument & IN_RUNS, acc, [&](int n) { return packed; }); \
+    break;
+        X(STORE_BFLOAT16, 2, pack_bfloat16(acc[2 * n], acc[2 * n + 1]))
+        X(STORE_FLOAT16, 2, pack_float16(acc[2 * n], acc[2 * n + 1]))
+        X(STORE_FLOAT32, 4, __float_as_uint(acc[n]))
+        X(STORE_BOOL, 1, pack_bools(acc + 4 * n))
+#undef X
+        case NARROW_STORE:
+          if (in_rows() && threadIdx.x == 0)
+            write_word(address_of(operand(), item_size(operand().kind)), operand().kind, single(argument >> PLACE_SHIFT));
+          break;
+        case INT_STORE: {
+          const int size = item_size(operand().kind);
+          char* address = address_of(operand(), size);
+#pragma unroll 1
+          for (int e = 0; e < E && lanes().has(e) && is_storing(); ++e)
+            write_word(address + lanes().of(e) * operand().lane_stride * size, operand().kind, word(argument >> PLACE_SHIFT, e));
+          break;
+        }
+
+        // The parts of a split reduction take turns, so that together they read memory in order.
+        case OP_LOOP:
+          loop_start = at;
+          enter_round();
+          break;
+        case OP_END:
+          round += k.splits;
+          if (round < unsigned(k.rounds)) at = loop_start, enter_round();
+          else leave_loop();
+          break;
+        case STOP: return;
+        default: __builtin_unreachable();
       }
     }
   }
 };
 
-extern "C" __global__ void dvm_machine(const __grid_constant__ Kernel kernel) {
-  Machine machine{kernel};
+extern "C" __global__ void dvm_machine(const __grid_constant__ CudaKernel kernel) {
+  Machine machine{{kernel}};
   machine.run();
 }

@@ -10,14 +10,10 @@ DVM_INLINE float as_float(unsigned bits) { return __uint_as_float(bits); }
   DVM_INLINE float v_##name(float a) { return function(a); }
 X(exp, expf) X(log, logf) X(tanh, tanhf) X(erf, erff) X(rsqrt, rsqrtf) X(sqrt, sqrtf)
 X(floor, floorf) X(ceil, ceilf) X(trunc, truncf) X(round, rintf) X(abs, fabsf)
+X(sin, sinf) X(cos, cosf) X(expm1, expm1f) X(log1p, log1pf)
 #undef X
 
-// These are long, and each instruction repeats its function for every element.
-#define X(name) \
-  __device__ __noinline__ float v_##name(float a) { return name##f(a); }
-X(sin) X(cos) X(expm1) X(log1p)
-#undef X
-__device__ __noinline__ float v_pow(float a, float b) { return powf(a, b); }
+DVM_INLINE float v_pow(float a, float b) { return powf(a, b); }
 __device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
 
 DVM_INLINE float v_quick_reciprocal(float a) { return __fdividef(1.0f, a); }
@@ -60,6 +56,10 @@ DVM_INLINE unsigned pack_float16(float low, float high) {
   return pair;
 }
 
+DVM_INLINE unsigned pack_bools(const float* four) {
+  return (four[0] != 0) | (four[1] != 0) << 8 | (four[2] != 0) << 16 | (four[3] != 0) << 24;
+}
+
 DVM_INLINE float from_float16(unsigned bits) {
   float value;
   asm("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "h"((unsigned short)bits));
@@ -84,7 +84,7 @@ DVM_INLINE void from_word(Int word, Int& value) { value = word; }
 // Any elementwise op, on one element. Narrow values and all integers go through here.
 __device__ __noinline__ Int apply_to_words(int opcode, Int first, Int second, Int third) {
   switch (opcode) {
-#define X(OPCODE, arity, In, Out, expression)                      \
+#define X(OPCODE, arity, In, Out, is_long, expression)                      \
   case OPCODE: {                                                   \
     In a, b, c;                                                    \
     from_word(first, a), from_word(second, b), from_word(third, c); \

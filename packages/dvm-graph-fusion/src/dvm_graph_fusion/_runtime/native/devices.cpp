@@ -137,9 +137,13 @@ Fault run_on_cpu(const Kernel& kernel) {
 }
 
 int launch_on_cuda(const Kernel& kernel, void* function, void* stream) {
-  void* parameters[] = {const_cast<Kernel*>(&kernel)};
+  CudaKernel decoded;
+  decode_for_cuda(kernel, decoded);
+  void* parameters[] = {&decoded};
+  const int warps = (kernel.tile_lanes * kernel.tile_rows + 31) / 32;
   return cuda.launch_kernel(function, count_tiles(kernel, true), kernel.splits, 1, kernel.tile_lanes,
-                            kernel.tile_rows, 1, shared_bytes(kernel), stream, parameters, nullptr);
+                            kernel.tile_rows, 1, warps * decoded.warp_bytes, stream, parameters,
+                            nullptr);
 }
 
 std::string cuda_error_text(int status) {

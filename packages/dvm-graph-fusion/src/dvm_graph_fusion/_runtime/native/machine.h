@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "bytecode.h"
+#include "cuda_steps.h"
 
 // Checks a kernel and fills in its derived fields. Returns what is wrong with it, or "".
 // `extents` holds each buffer's length in bytes. A kernel that passes touches no other memory.
@@ -12,7 +12,8 @@ std::string prepare(Kernel& kernel, bool for_cuda, const std::vector<Int>& exten
 // Tiles (CPU) or blocks (CUDA) for each part of a split.
 Int count_tiles(const Kernel& kernel, bool for_cuda);
 
-Int shared_bytes(const Kernel& kernel);
+// Throws std::invalid_argument for code that the CUDA machine has no steps for.
+void decode_for_cuda(const Kernel& kernel, CudaKernel& decoded);
 
 enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_MEMORY };
 

@@ -38,7 +38,7 @@ void check_shape(Kernel& k, bool for_cuda) {
   require(within(k.splits, 1, for_cuda ? 65535 : MAX_COUNT), "bad number of splits");
   const Int tile = Int(k.tile_lanes) * k.tile_rows;
   if (for_cuda) {
-    require((k.elements == 4 || k.elements == 16) && tile <= 1024, "bad block");
+    require(k.elements >= 4 && is_power_of_two(k.elements) && tile <= 1024, "bad block");
     require((k.vector == 1 || k.vector == 4 || k.vector == 8) && k.vector <= k.elements, "bad vector");
     require(k.mode != MODE_ROW || tile % 32 == 0, "a row reduction needs whole warps");
     require(k.mode != MODE_COLUMN || is_power_of_two(k.tile_rows), "bad column block");
@@ -61,12 +61,12 @@ void check_shape(Kernel& k, bool for_cuda) {
   if (k.mode == MODE_COLUMN) {
     // A CPU tile stays within one axis; a CUDA block does not.
     const Int height = for_cuda || k.rank == k.row_rank ? k.loops : k.sizes[k.row_rank];
-    k.steps = k.loops / height * ceil_div(height, k.tile_rows);
+    k.rounds = k.loops / height * ceil_div(height, k.tile_rows);
   } else {
-    k.steps = k.mode == MODE_ROW ? k.segments * k.loops : 1;
+    k.rounds = k.mode == MODE_ROW ? k.segments * k.loops : 1;
   }
-  require(k.steps <= MAX_COUNT && (!for_cuda || count_tiles(k, true) <= MAX_COUNT), "too many tiles");
-  times(count_tiles(k, for_cuda), k.splits);
+  require(k.rounds <= MAX_COUNT && (!for_cuda || count_tiles(k, true) <= MAX_COUNT), "too many tiles");
+  require(k.splits <= k.rounds, "more parts than rounds");
 }
 
 void check_operands(const Kernel& k, const std::vector<Int>& extents) {
@@ -103,7 +103,7 @@ class CodeChecker {
     narrow.resize(k.narrow_registers);
     looped = std::any_of(k.code, k.code + k.instruction_count,
                          [](const Instruction& in) { return in.opcode == OP_LOOP; });
-    require(looped || (k.steps == 1 && k.splits == 1 && k.mode != MODE_COLUMN), "a loop is missing");
+    require(looped || (k.rounds == 1 && k.mode != MODE_COLUMN), "a loop is missing");
     require(!looped || k.mode != MODE_ELEMENTWISE, "a loop without a reduction");
   }
 
@@ -230,7 +230,7 @@ class CodeChecker {
   }
         DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression) \
+#define X(OPCODE, arity, In, Out, is_long, expression) \
   case OPCODE: return check_elementwise(at, arity, type_of<In>(), type_of<Out>());
         DVM_FLOAT_OPS(X)
         DVM_INT_OPS(X)
@@ -246,7 +246,7 @@ class CodeChecker {
     require(bool(in.flags & FLAG_INTS) == (input == INT || output == INT), "a wrong type flag");
     const unsigned sources[] = {in.a, in.b, in.c};
     for (int n = 0; n < 3; ++n) {
-      if (n < arity) read(in, sources[n], input, accumulates);
+      if (n < arity) read(in, sources[n], input, accumulates && (n == 0 || sources[n] == in.a));
       else require(sources[n] == 0, "too many sources");
     }
     write(at, output, accumulates);
@@ -261,16 +261,12 @@ Int count_tiles(const Kernel& k, bool for_cuda) {
   return k.rows / height * ceil_div(height, k.tile_rows) * (k.mode == MODE_ROW ? 1 : k.segments);
 }
 
-Int shared_bytes(const Kernel& k) {
-  // One more narrow register holds what the warps of a row exchange.
-  return Int(k.tile_lanes) * k.tile_rows * (16 * k.registers + 8 * (k.narrow_registers + 1));
-}
-
 std::string prepare(Kernel& kernel, bool for_cuda, const std::vector<Int>& extents) {
   try {
     check_shape(kernel, for_cuda);
     check_operands(kernel, extents);
     CodeChecker(kernel, for_cuda).run();
+    if (CudaKernel decoded; for_cuda) decode_for_cuda(kernel, decoded);
   } catch (const std::invalid_argument& problem) {
     return problem.what();
   }

@@ -1,0 +1,147 @@
+// Decodes a verified kernel for the CUDA machine. This happens at each launch, since the fastest
+// way to move an operand depends on its address.
+#include <algorithm>
+#include <stdexcept>
+
+#include "machine.h"
+
+namespace {
+
+class Decoder {
+ public:
+  Decoder(const Kernel& kernel, CudaKernel& decoded) : k(kernel), out(decoded) {}
+
+  void run() {
+    static_cast<Frame&>(out) = k;
+    out.narrow_offset = (SPREAD_PLANES + k.registers) * PLANE;
+    out.warp_bytes = out.narrow_offset + k.narrow_registers * NARROW_PLANE;
+    for (int at = 0; at < k.instruction_count; ++at) decode(k.code[at]);
+    step(STOP);
+  }
+
+ private:
+  const Kernel& k;
+  CudaKernel& out;
+  int count = 0;
+
+  void word(unsigned value) {
+    if (count == MAX_STEPS) throw std::invalid_argument("too many steps");
+    out.steps[count++] = value;
+  }
+  void step(int handler, unsigned argument = 0) { word(handler | argument << 8); }
+
+  static Source source_of(unsigned reg) {
+    switch (kind_of(reg)) {
+      case KIND_BFLOAT16: return FROM_BFLOAT16;
+      case KIND_FLOAT16: return FROM_FLOAT16;
+      case KIND_NARROW: return FROM_NARROW;
+      case KIND_CONSTANT: return FROM_CONSTANT;
+      case KIND_BOOL: return FROM_BOOL;
+      default: return FROM_FLOAT32;
+    }
+  }
+
+  // A constant's number, or a register's offset in bytes.
+  static unsigned place_of(unsigned reg) {
+    const int kind = kind_of(reg), number = number_of(reg);
+    if (kind == KIND_CONSTANT) return number;
+    return kind == KIND_NARROW ? number * NARROW_PLANE : (SPREAD_PLANES + number) * PLANE;
+  }
+
+  void fetch(unsigned reg) {
+    if (kind_of(reg) != KIND_ACCUMULATOR) step(FETCH + source_of(reg), place_of(reg));
+  }
+
+  unsigned as_planes(unsigned reg, int spread_plane) {
+    if (kind_of(reg) == KIND_FLOAT32) return place_of(reg);
+    if (kind_of(reg) != KIND_NARROW && kind_of(reg) != KIND_CONSTANT)
+      throw std::invalid_argument("an operand that this op cannot read");
+    step(SPREAD, reg << 1 | spread_plane);
+    return spread_plane * PLANE | IS_SPREAD;
+  }
+
+  bool moves_in_runs(const Operand& operand) const {
+    const int size = item_size(operand.kind), alignment = std::min(16, k.vector * size);
+    Int offsets = operand.address | operand.split_stride * size * (k.splits > 1);
+    for (int axis = 0; axis < k.rank; ++axis) offsets |= operand.strides[axis] * size;
+    return k.vector > 1 && size < 8 && operand.lane_stride == 1 && offsets % alignment == 0;
+  }
+
+  void load(const Instruction& in) {
+    const Operand& operand = k.operands[in.b];
+    unsigned argument = in.b | place_of(in.result) / NARROW_PLANE << PLACE_SHIFT;
+    if (in.flags & FLAG_NARROW) {
+      step(NARROW_LOAD, argument);
+    } else if (operand.kind == KIND_POSITION) {
+      step(POSITION_LOAD, argument);
+    } else if (moves_in_runs(operand)) {
+      for (int axis = 0; axis < k.rank; ++axis)
+        if (k.sizes[axis] > 1 && operand.strides[axis] == 0) argument |= IS_REUSED;
+      step(LOAD_1_BY_4 + item_size(operand.kind) / 2 * 2 + (k.vector == 8), argument);
+    } else {
+      step(STRIDED_LOAD, argument);
+    }
+    if (in.flags & FLAG_WAIT) step(WAIT);
+  }
+
+  void store(const Instruction& in) {
+    const Operand& operand = k.operands[in.b];
+    const unsigned argument = in.b | (in.flags & FLAG_ONCE ? IS_ONCE : 0);
+    const bool is_int = operand.kind == KIND_INT32 || operand.kind == KIND_INT64;
+    if (in.flags & FLAG_NARROW || is_int)
+      return step(in.flags & FLAG_NARROW ? NARROW_STORE : INT_STORE, argument | in.a << PLACE_SHIFT);
+    fetch(in.a);
+    const int handler = operand.kind == KIND_BFLOAT16  ? STORE_BFLOAT16
+                        : operand.kind == KIND_FLOAT16 ? STORE_FLOAT16
+                        : operand.kind == KIND_FLOAT32 ? STORE_FLOAT32
+                                                       : STORE_BOOL;
+    step(handler, argument | (moves_in_runs(operand) ? IN_RUNS : 0));
+  }
+
+  void elementwise(const Instruction& in) {
+    if (in.flags & (FLAG_NARROW | FLAG_INTS)) {
+      step(in.flags & FLAG_NARROW ? NARROW_OP : INT_OP, in.opcode);
+      word(in.result | unsigned(in.a) << 16);
+      return word(in.b | unsigned(in.c) << 16);
+    }
+    if (in.c && in.opcode != OP_WHERE_F) throw std::invalid_argument("a compound op on CUDA");
+    fetch(in.a);
+    int direct = 0;
+#define X(NAME, expression) \
+  if (in.opcode == OP_##NAME##_F) direct = DIRECT_##NAME;
+    DVM_DIRECT_OPS(X)
+#undef X
+    if (in.opcode == OP_MUL_F && in.a == in.b) {
+      step(SQUARE);
+    } else if (direct && source_of(in.b) <= FROM_CONSTANT) {
+      step(direct + source_of(in.b), place_of(in.b));
+    } else if (in.opcode != OP_COPY_F) {
+      const unsigned second = in.b ? as_planes(in.b, 0) : 0, third = in.c ? as_planes(in.c, 1) : 0;
+      step(in.opcode, second);
+      if (in.c) word(third);
+    }
+    if (kind_of(in.result) != KIND_ACCUMULATOR) step(PUT, place_of(in.result));
+  }
+
+  void decode(const Instruction& in) {
+    switch (in.opcode) {
+      case OP_LOAD: return load(in);
+      case OP_STORE: return store(in);
+      case OP_LOOP:
+      case OP_END: return step(in.opcode);
+#define X(FOLD, FINISH, T, identity, combine)                 \
+  case FOLD:                                                  \
+    if (sizeof(T) == sizeof(float)) fetch(in.a);              \
+    step(FOLD, place_of(in.result));                          \
+    return sizeof(T) == sizeof(float) ? void() : word(in.a);  \
+  case FINISH: return step(FINISH, place_of(in.result));
+        DVM_REDUCTIONS(X)
+#undef X
+      default: return elementwise(in);
+    }
+  }
+};
+
+}  // namespace
+
+void decode_for_cuda(const Kernel& kernel, CudaKernel& decoded) { Decoder(kernel, decoded).run(); }

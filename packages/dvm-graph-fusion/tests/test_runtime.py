@@ -1,0 +1,236 @@
+"""The launch path under stress: bad bytecode, threads, streams, forks, limits and caches."""
+
+import gc
+import multiprocessing
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICES, Fused, assert_same, sample
+
+from dvm_graph_fusion._compiler import bytecode
+from dvm_graph_fusion._compiler.plan import Planner
+from dvm_graph_fusion._compiler.schedule import schedule
+from dvm_graph_fusion._compiler.tiling import CudaTiler
+from dvm_graph_fusion._runtime import cuda
+from dvm_graph_fusion._runtime.machine import MachineRunner, native
+
+OPERANDS_AT = bytecode.HEADER.size + bytecode.DERIVED_BYTES
+CODE_BYTES = bytecode.INSTRUCTION.size * bytecode.MAX_INSTRUCTIONS
+
+
+def norm(x, weight):
+    return F.layer_norm(x, weight.shape, weight).sum(0)
+
+
+def planned(function, *args):
+    """A runner, the plan that it made, and a way to launch another plan in its place."""
+    runner = MachineRunner(Fused(function, *args).programs[0])
+    plan = runner._make_plan(*args)
+
+    def launch(code):
+        runner._make_plan = lambda *_: (plan[0], [(code, 0)], plan[2])
+        return runner.launcher()(*args)
+
+    return plan[1][0][0], launch
+
+
+def patched(code, at, replacement):
+    return code[:at] + replacement + code[at + len(replacement) :]
+
+
+def first_instruction(*fields):
+    return lambda code: patched(code, len(code) - CODE_BYTES, bytecode.INSTRUCTION.pack(*fields))
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda code: code[:-8], "wrong length"),
+        (lambda code: patched(code, 0, b"\x07"), "unknown mode"),
+        (lambda code: patched(code, 12, bytes(4)), "an empty tile"),
+        (lambda code: patched(code, 40, b"\xff\x01"), "out of bounds"),
+        (lambda code: patched(code, OPERANDS_AT, b"\x01"), "out of bounds"),
+        (lambda code: patched(code, OPERANDS_AT + 8, b"\x63"), "unknown buffer"),
+        (lambda code: patched(code, OPERANDS_AT + 24, b"\xff" * 8), "negative stride"),
+        (first_instruction(999, 0, 0, 0, 0, 0), "unknown opcode"),
+        (first_instruction(0, 0, 0x2FFF, 0, 1, 0), "no such register"),
+        (first_instruction(0, 0, 0x2000, 0, 19, 0), "no such operand"),
+        (first_instruction(1, 0, 0, 0x2000, 0, 0), "unset"),
+        (first_instruction(3, 0, 0, 0, 0, 0), "an end without a loop"),
+    ],
+)
+def test_malformed_bytecode_is_refused(damage, problem):
+    x = sample((40,))
+    code, launch = planned(torch.exp, x)
+    assert_same(launch(code), x.exp())
+    with pytest.raises(ValueError, match=problem):
+        launch(damage(code))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, n: (x * n).softmax(1), lambda x, n: (x.long() // n).sum(0)]
+)
+def test_randomly_damaged_bytecode_is_refused_or_harmless(function):
+    """The sanitizer session is what shows that the accepted ones stay in bounds."""
+    code, launch = planned(function, sample((7, 48)), torch.arange(1, 49))
+    interesting = [at for at, byte in enumerate(code) if byte and byte != 255]
+    generator, refused = random.Random(0), 0
+    for _ in range(3000):
+        at = generator.choice(interesting) + generator.choice([0, 0, 0, 1, -1])
+        byte = generator.choice([0, 1, 2, 3, 0x20, 0x70, generator.randrange(256)])
+        try:
+            launch(patched(code, max(at, 0), bytes([byte])))
+        except (ValueError, IndexError, RuntimeError):
+            refused += 1
+    assert 1000 < refused < 3000
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (4000, 768), (64, 50_257), (2, 3_000_000)], ids=str)
+def test_cuda_plans_pass_the_verifier_without_a_gpu(shape):
+    def function(x, weight):
+        chosen = torch.where(x > 0, x * x, weight).maximum(weight)
+        return chosen.softmax(1), (x / weight).sum(0), (x > weight).sum(), 1 - x.amax(1)
+
+    args = [torch.empty(size, dtype=torch.bfloat16, device="meta") for size in (shape, shape[1:])]
+    (program,) = Fused(function, *args).programs
+    launches = Planner(schedule(program), CudaTiler(132, 227 * 1024)).plan(args).launches
+    assert [native().verify(one.bytecode, True, [2**40] * 200) for one in launches] == [""] * len(
+        launches
+    )
+
+
+def test_wrong_arguments_are_a_clear_error():
+    x = sample((4,))
+    (region,) = Fused(torch.exp, x).regions
+    for wrong in (sample((5,)), x.half()):
+        with pytest.raises(ValueError, match=r"argument 0 of dvm_\w+ is"):
+            region._run(wrong)
+    with pytest.raises(TypeError, match="takes 1 arguments"):
+        region._run(x, x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_many_threads_and_streams(device):
+    weight = sample((200,), device=device)
+    fused = Fused(norm, sample((9, 200), device=device), weight, dynamic=True)
+
+    def work(seed):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            for rows in range(2 + seed, 400, 7):
+                x = sample((rows, 200), device=device)
+                torch.testing.assert_close(
+                    fused(x, weight),
+                    norm(x.double(), weight.double()).float(),
+                    rtol=1e-5,
+                    atol=1e-4,
+                )
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
+
+
+def test_a_forked_worker():
+    args = sample((3000, 200)), sample((200,))
+    fused = Fused(norm, *args)
+    expected = fused(*args)
+
+    def work():
+        torch.set_num_threads(1)  # as a DataLoader does: OpenMP's threads do not survive a fork
+        sys.exit(0 if torch.equal(fused(*args), expected) else 1)
+
+    worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    worker.start()
+    worker.join(120)
+    assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_out_of_memory_is_torchs_own_error(device):
+    x = torch.ones(1, device=device).expand(2**18, 2**18 + 2**17)
+    with pytest.raises(RuntimeError) as eager:
+        x + 1
+    with pytest.raises(eager.type, match="allocate"):
+        Fused(lambda x: x + 1, x)(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_more_than_two_to_the_31_elements(device):
+    def function(x):
+        flipped = ~x
+        return flipped, flipped.view(-1, 2**20).any(1), flipped.view(-1, 2**20).any(0)
+
+    x = torch.ones(2**31 + 2**20, dtype=torch.bool, device=device)
+    x[-5] = False
+    fused = Fused(function, x)
+    flipped, rows, columns = fused(x)
+    assert (rows.nonzero().item(), columns.nonzero().item()) == (2048, 2**20 - 5)
+    assert flipped[-6:].tolist() == [False, True, False, False, False, False]
+    assert fused.launches
+
+
+def resident_megabytes():
+    gc.collect()
+    with open("/proc/self/statm") as status:
+        return int(status.read().split()[1]) * 4096 / 2**20
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_100_000_shapes():
+    memory = torch.ones(1000)
+    fused = Fused(lambda x: x * 2, memory[:35].view(5, 7), dynamic=True)
+    for number in range(100_000):
+        if number == 5000:
+            before = resident_megabytes()
+        fused(
+            memory.as_strided(
+                (2 + number % 20, 2 + number // 20 % 20), (number // 400 % 16, number // 6400)
+            )
+        )
+    assert fused.regions[0]._run.plan_count() == native().MAX_PLANS
+    assert resident_megabytes() - before < 8
+
+
+@pytest.mark.gpu
+def test_capture_in_a_cuda_graph():
+    args = sample((500, 200), device="cuda"), sample((200,), device="cuda")
+    fused, graph = Fused(norm, *args), torch.cuda.CUDAGraph()
+    fused(*args)
+    with torch.cuda.graph(graph):
+        result = fused(*args)
+    args[0].normal_()
+    graph.replay()
+    assert torch.equal(result, fused(*args))
+
+
+def test_a_damaged_or_unwritable_kernel_cache(tmp_path, monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    builds = []
+    monkeypatch.setattr(cuda, "_compile", lambda *_: builds.append(None) or b"machine code")
+
+    def load_twice():
+        builds.clear()
+        assert [cuda.machine_image((9, 0), 4) for _ in range(2)] == [b"machine code"] * 2
+        return len(builds)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert (load_twice(), load_twice()) == (1, 0)
+    (stored,) = cuda.cache_directory().iterdir()
+    for damaged in (b"", stored.read_bytes()[:-1] + b"!"):
+        stored.write_bytes(damaged)
+        assert load_twice() == 1
+    # A path through a file cannot be written, even by root.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(stored))
+    assert load_twice() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
+def test_the_cuda_machine_compiles(capability, tmp_path, monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cuda.machine_image(capability, 4).startswith(b"\x7fELF")

@@ -112,7 +112,8 @@ def start(case, args, cache):
     context, pipes = multiprocessing.get_context("spawn"), {}
     for variants in groups:
         ours, theirs = context.Pipe()
-        folder = os.path.join(cache, case, *variants).replace(" ", "-")
+        name = "rewrites" if case in cases.REWRITES else f"{case}/{next(iter(variants))}"
+        folder = os.path.join(cache, name.replace(" ", "-"))
         arguments = (theirs, case, args.device, variants, folder)
         context.Process(target=serve, args=arguments, daemon=True).start()
         theirs.close()

@@ -79,7 +79,7 @@ def assigned(n, m):
 MASKS = {
     "ones": (lambda n, m: torch.ones(n, m, dtype=torch.bool), "unmasked"),
     "zeros": (lambda n, m: torch.zeros(1, 1, n, m), "unmasked"),
-    "row >= 0": (lambda n, m: (rows(n) >= 0).expand(2, 1, n, m), "unmasked"),
+    "row >= 0": (lambda n, m: (rows(n) >= 0).expand(2, 1, n, m).contiguous(), "unmasked"),
     "arange": (lambda n, m: torch.arange(m) <= rows(n), "causal"),
     "tril": (lambda n, m: torch.ones(n, m).tril().bool(), "causal"),
     "triu": (lambda n, m: torch.full((n, m), -torch.inf).triu(1), "causal"),

@@ -58,6 +58,12 @@ def test_convs_of_one_geometry(cls, groups, memory_format):
     assert (before["convolution"], after["convolution"]) == (3, 1)
 
 
+def test_convs_with_different_activations_merge_by_default_only_on_a_gpu(device):
+    net = parallel(nn.Conv2d(4, 2, 1), nn.Conv2d(4, 2, 1), then=lambda ys: ys[0].relu() * ys[1])
+    after = freeze(net, torch.randn(2, 4, 3, 3)).after
+    assert after["convolution"] == (2 if device == "cpu" else 1)
+
+
 def test_a_common_relu_moves_in_front_of_the_slices():
     net = parallel(nn.Conv2d(4, 2, 1), nn.Conv2d(4, 3, 1), then=lambda ys: [y.relu() for y in ys])
     after = freeze(net, torch.randn(2, 4, 3, 3), merge_convs=True).after

@@ -98,7 +98,15 @@ def _families(frozen: FrozenGraph) -> list[list[Node]]:
 def _loss(members: Sequence[Layer]) -> str | None:
     if members[0].groups > 1:
         return "the parts of a grouped convolution have to be copied apart"
+    loses_fusion = 0 < len(_relus(members)) < len(members)
+    if loses_fusion and members[0].is_conv and members[0].device.type == "cpu":
+        return "oneDNN could no longer fuse the ReLU that only some of them have"
     return None
+
+
+def _relus(members: Sequence[Layer]) -> list[Node]:
+    users = (only_user(layer.node) for layer in members)
+    return [user for user in users if user and user.target is aten.relu.default]
 
 
 def _mergeable(frozen: FrozenGraph, members: Sequence[Layer]) -> list[Layer]:
@@ -136,9 +144,7 @@ def _merge(frozen: FrozenGraph, members: Sequence[Layer]) -> None:
     merged = emit(frozen, first, round_parts(frozen, first, weight, bias))
 
     # oneDNN fuses a ReLU into the layer, but only if no slice comes between them.
-    results = [layer.node for layer in ordered]
-    users = [only_user(node) for node in results]
-    relus = [user for user in users if user and user.target is aten.relu.default]
+    results, relus = [layer.node for layer in ordered], _relus(ordered)
     if len(relus) == len(results):
         merged, results = frozen.call(first.node, aten.relu.default, merged), relus
 

@@ -64,12 +64,14 @@ def test_assumptions_are_stated(facts, config):
     assert "expert routing" in facts(config)["assumptions"][0]
 
 
+@pytest.mark.slow
 def test_fit_finds_the_largest_batch(facts, config):
     best = facts(config, "--fit", "100MiB")
     one_more = facts(config, "--batch", best["batch"] + 1)
     assert best["peak_bytes"] <= 100 * 2**20 < one_more["peak_bytes"]
 
 
+@pytest.mark.slow
 def test_table_and_plot(config, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main([str(config), "--plot", str(tmp_path / "memory.svg")]) == 0

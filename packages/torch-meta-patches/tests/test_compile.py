@@ -64,6 +64,18 @@ class TestAotAutograd:
         assert during == after and len(after) == 2
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_dynamic_shapes_stay_dynamic(patched, device):
+    graphs = []
+    compiled = torch.compile(
+        lambda x: (x % 2).cumsum(0), backend=lambda gm, _: graphs.append(gm) or gm, dynamic=True
+    )
+    for rows in (3, 5):
+        x = torch.ones(rows, 7, device=device, requires_grad=True) * 2
+        assert compiled(x[1:]).shape == (rows - 1, 7)
+    assert len(graphs) == 1
+
+
 def test_known_values_cross_a_graph_break(strict):
     def count(mask):
         return torch.ones((mask + torch.tensor([1], device="meta")).sum().item(), device="meta")

@@ -53,6 +53,13 @@ def test_tied_weights_and_buffers_count_once():
     assert (cost.peak_bytes, cost.flops) == (4 * 107, 0)
 
 
+def test_a_lazy_module():
+    model = nn.LazyLinear(3, device="meta")
+    with measure(model) as cost:
+        model(ones(2, 4))
+    assert cost.at_peak.weights == 4 * 15
+
+
 def test_a_compiled_model_is_counted():
     model = two_layers()
     with measure(model) as cost:

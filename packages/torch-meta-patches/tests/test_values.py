@@ -97,6 +97,18 @@ def test_a_known_mask_selects_from_unknown_rows(strict):
         torch.randn(5, device="meta")[mask.bool()]
 
 
+def test_an_integer_histogram_as_on_cuda(strict):
+    assert torch.tensor([0, 2, 2], device="meta").histc(3, 0, 2).tolist() == [1, 0, 2]
+
+
+def test_ctc_loss(strict):
+    scores = torch.randn(5, 2, 4, device="meta", requires_grad=True)
+    targets, frames, lengths = (torch.tensor(x).to("meta") for x in ([1, 2, 3], [5, 5], [2, 1]))
+    loss = nn.functional.ctc_loss(scores, targets, frames, lengths, reduction="none")
+    loss.sum().backward()
+    assert (loss.shape, scores.grad.shape) == ((2,), (5, 2, 4))
+
+
 def test_literals_under_a_default_device(strict):
     with torch.device("meta"):
         literal = torch.tensor([1, 2]) * 2

@@ -165,6 +165,16 @@ def _shaped_by_first_argument(request: Request) -> Any:
     return tuple(map(to_meta, real)) if isinstance(real, tuple) else to_meta(real)
 
 
+def _ctc_loss(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its table of alignments is as wide as the longest target."""
+    log_probs, _, _, target_lengths, *_ = request.args
+    lengths = _demand(request.op, target_lengths).tensor
+    with unobserved():
+        longest = int(lengths.max())
+    frames, batch, _ = log_probs.shape
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, frames, 2 * longest + 1)
+
+
 HANDLERS: dict[Op, Callable[[Request], Any]] = {
     aten._local_scalar_dense.default: _read,
     aten.equal.default: _read,
@@ -175,6 +185,8 @@ HANDLERS: dict[Op, Callable[[Request], Any]] = {
     aten.nonzero.out: _nonzero,
     aten.index.Tensor: _index,
     aten.masked_select.default: _masked_select,
+    aten._ctc_loss.Tensor: _ctc_loss,
+    aten._ctc_loss_backward.Tensor: lambda request: torch.empty_like(request.args[1]),
     aten.bincount.default: _shaped_by_first_argument,
     aten.repeat_interleave.Tensor: _shaped_by_first_argument,
     aten._unique.default: _shaped_by_first_argument,

@@ -106,6 +106,8 @@ def _kernel(op: Op, stock: Callable[..., Any], in_python: bool) -> Callable[...,
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if _thread.in_kernel or not _chain[0] or _compat.in_fake_kernel():
             return call_stock(args, kwargs)
+        if _is_symbolic(args):  # The compiler is making a fake tensor.
+            return call_stock(args, kwargs)
         proceed: Proceed = innermost
         for layer in _chain[0]:
             proceed = functools.partial(_enter_layer, layer, op, proceed)
@@ -116,6 +118,14 @@ def _kernel(op: Op, stock: Callable[..., Any], in_python: bool) -> Callable[...,
             _thread.in_kernel = False
 
     return kernel
+
+
+def _is_symbolic(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value._has_symbolic_sizes_strides
+    if isinstance(value, list | tuple):
+        return any(map(_is_symbolic, value))
+    return type(value) in _SYMBOL_STAND_INS
 
 
 def _enter_layer(layer: Layer, op: Op, proceed: Proceed, args: Arguments, kwargs: Keywords) -> Any:

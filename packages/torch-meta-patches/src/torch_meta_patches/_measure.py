@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -134,7 +135,7 @@ class _Recorder(TorchDispatchMode):
         self.modules.install(hooks)
         hooks.enter_context(register_optimizer_step_post_hook(self._label_optimizer_state))
         for parameter in model.parameters():
-            if parameter.requires_grad and parameter.is_leaf:
+            if not is_lazy(parameter) and parameter.requires_grad and parameter.is_leaf:
                 hook = parameter.register_post_accumulate_grad_hook(self._label_gradient)
                 hooks.enter_context(hook)
         hooks.callback(self._finish, model)
@@ -160,7 +161,7 @@ class _Recorder(TorchDispatchMode):
     def _label_weights(self, model: torch.nn.Module) -> None:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             module = self._owners[id(tensor)] = name.rpartition(".")[0]
-            if not torch.nn.parameter.is_lazy(tensor):
+            if not is_lazy(tensor):
                 self._label(tensor, "weights", module)
                 self._label(tensor.grad if tensor.is_leaf else None, "gradients", module)
 

@@ -78,7 +78,9 @@ def record(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) -
         fresh = {
             position: output
             for position, output in enumerate(tensors_in(result))
-            if output.is_meta and not any(output.untyped_storage() is s for s in storages)
+            if output.is_meta
+            and output.layout == torch.strided
+            and not any(output.untyped_storage() is s for s in storages)
         }
         call.outputs = {position: call.small_layout(output) for position, output in fresh.items()}
         if len({id(target.untyped_storage()) for target in written}) != len(written):
@@ -103,7 +105,7 @@ class _Call:
         self.named = {name: self._capture(name, value) for name, value in named.items()}
 
     def small_layout(self, tensor: torch.Tensor) -> Layout:
-        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        if tensor.is_conj() or tensor.is_neg():
             raise UnavailableError
         layout = Layout.of(tensor)
         if layout.storage_elements > self.limit:
@@ -155,6 +157,8 @@ class _Call:
         kwargs = dict(list(named.items())[self.positional :])
         if not torch._C._should_allow_numbers_as_tensors(short_name(self.op)):
             args = with_numbers_as_tensors(self.op, args, "cpu")
+        if short_name(self.op) == "histc" and not targets and not args[0].is_floating_point():
+            args = (args[0].double(), *args[1:])  # CUDA counts integers, but the CPU does not.
         outputs = list(tensors_in(self.op(*args, **kwargs)))
         for target, contents in targets:
             flags = contents.written_flags(target.layout)

@@ -82,7 +82,7 @@ def _check_sizes(settings: dict[str, Any]) -> None:
         elif _EXPERT_COUNT.fullmatch(key):
             least, most = 0, MAX_EXPERTS
         elif _WIDTH.fullmatch(key):
-            least, most = 1, MAX_SIZE
+            least, most = (0 if key == "intermediate_size" else 1), MAX_SIZE
         else:
             continue
         for number in value if isinstance(value, list) else [value]:

@@ -101,7 +101,9 @@ def _train(model: Any, step: Step, batch: int) -> Measurement:
 
 
 def _without_cache(model: Any) -> dict[str, Any]:
-    return {"use_cache": False} if "use_cache" in _accepted(model) else {}
+    accepted = _accepted(model)
+    has_cache = "use_cache" in accepted or {"past_key_values", "kwargs"} <= accepted.keys()
+    return {"use_cache": False} if has_cache else {}
 
 
 def _accepted(model: Any) -> Any:

@@ -46,6 +46,7 @@ def test_inference(facts, config):
     assert found["assumptions"] == []
 
 
+@pytest.mark.slow
 def test_training(facts, config):
     options = config, "--mode", "train", "--batch", 8, "--dtype", "fp32", "--autocast"
     plain, recomputed = facts(*options), facts(*options, "--checkpointing")

@@ -89,7 +89,11 @@ def test_grouped_mm_flops():
 
 
 @pytest.mark.parametrize(
-    "name", [n if n.startswith("plain") else pytest.param(n, marks=pytest.mark.slow) for n in STEPS]
+    "name",
+    [
+        n if n.startswith("plain inference") else pytest.param(n, marks=pytest.mark.slow)
+        for n in STEPS
+    ],
 )
 def test_peaks_are_within_five_percent_of_a_real_gpu(recording, name):
     if STEPS[name].model != "plain":

@@ -1,0 +1,143 @@
+"""Runs a program on an NPU: in DVM kernels where the rules allow, and op by op otherwise."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from .._frontend.description import DeclinedError, dtype_name
+from .._ir.program import Program
+from .._ir.reference import interpret
+from .._ir.sizes import evaluate, evaluate_all
+from .._report import LEDGER
+from . import toolkit
+from .emitter import Kernel, emit
+from .plan import Load, Plan
+from .simplify import fold_batches
+
+MAX_KERNELS = 4096
+
+
+class _Kernels:
+    """torch_npu queues a bare pointer to a kernel, so a kernel must outlive its last launch.
+
+    They are therefore kept here and not by their runners, and one that is evicted is freed only
+    after as many again have been built and launched.
+    """
+
+    def __init__(self) -> None:
+        self._current: dict[Hashable, Kernel] = {}
+        self._evicted: dict[Hashable, Kernel] = {}
+
+    def get(self, key: Hashable, build: Callable[[], Kernel]) -> Kernel:
+        if (kernel := self._current.get(key)) is None:
+            if len(self._current) >= MAX_KERNELS:
+                self._evicted, self._current = self._current, {}
+            kernel = self._current.setdefault(key, build())
+        return kernel
+
+
+_KERNELS = _Kernels()
+
+
+class AscendRunner:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.last_arguments: list[Any] | None = None
+        self.last_kernels: list[Kernel] = []
+        """Empty if the last call went op by op."""
+        self._folded = fold_batches(program)
+        self._device = torch.device(program.device)
+        self._adds_up = any(value.op in ("sum", "matmul") for value in program.values)
+        self._plan: Plan | str | None = None
+        """Or why there is none."""
+
+    def callable(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+        return self._run
+
+    def disassemble(self) -> list[str]:
+        # The bytecode is made by the thread that launches it.
+        torch.get_device_module(self._device).synchronize(self._device)
+        return [kernel.launch.das() for kernel in self.last_kernels]
+
+    def _run(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        self.last_arguments = [
+            arg.stride() if value.op == "tensor" else arg if value.op == "symbol" else None
+            for value, arg in zip(self.program.arguments, args, strict=True)
+        ]
+        self._check_arguments(args)
+        try:
+            tools = toolkit.load()
+            plan = self._checked_plan(tools, args)
+        except DeclinedError as reason:
+            self.last_kernels = []
+            LEDGER.declined(self.program.name, f"ran op by op: {reason}")
+            return interpret(self._folded, args)
+        with torch.no_grad(), torch.get_device_module(self._device).device(self._device):
+            return self._launch(tools, plan, args)
+
+    def _check_arguments(self, args: Sequence[Any]) -> None:
+        """A kernel takes only addresses from its tensors, and would read past their ends."""
+        for value, arg in zip(self.program.arguments, args, strict=True):
+            if value.op == "tensor":
+                expected = (value.dtype, evaluate_all(value.shape, args), self._device)
+                given = (dtype_name(arg.dtype), tuple(arg.shape), arg.device)
+                if given != expected:
+                    raise ValueError(
+                        f"argument {value.attr[0]} of {self.program.name} must have the dtype, "
+                        f"shape and device {expected}, not {given}"
+                    )
+
+    def _checked_plan(self, tools: toolkit.Toolkit, args: Sequence[Any]) -> Plan:
+        if self._plan is None:
+            try:
+                self._plan = Plan(self.program.name, self._folded, tools.is_950, args)
+            except DeclinedError as reason:
+                self._plan = str(reason)
+        if isinstance(self._plan, str):
+            raise DeclinedError(self._plan)
+        if any(evaluate(size, args) <= 0 for size in self._plan.dynamic_sizes):
+            raise DeclinedError("an empty tensor")
+        if self._adds_up and torch.are_deterministic_algorithms_enabled():
+            raise DeclinedError("DVM's sums are not deterministic")
+        for value, arg in zip(self.program.arguments, args, strict=True):
+            if value.op == "tensor" and (arg.is_neg() or not tools.has_plain_format(arg)):
+                raise DeclinedError("a tensor that is lazily negated or in an Ascend-only format")
+        return self._plan
+
+    def _launch(
+        self, tools: toolkit.Toolkit, plan: Plan, args: Sequence[Any]
+    ) -> tuple[torch.Tensor, ...]:
+        # A dynamic kernel refuses stream capture, which fixes the sizes and numbers anyway.
+        is_static = not plan.is_dynamic or tools.is_capturing()
+        fixed_args, numbers = (args, self._numbers(args)) if is_static else (None, None)
+        stored: dict[int, list[torch.Tensor]] = defaultdict(list)
+        carried: dict[int, tuple[torch.Tensor, Load]] = {}
+        kernels = []
+        for number, stage in enumerate(plan.stages):
+            inputs = [carried.get(one.value) or plan.tensor_for(one, args) for one in stage.inputs]
+            loads = tuple(
+                tensor.stride() if is_static and load == Load.STRIDED else load
+                for tensor, load in inputs
+            )
+            build = functools.partial(emit, tools.dvm, plan, stage, inputs, fixed_args)
+            kernel = _KERNELS.get((plan, number, loads, numbers), build)
+            kernels.append(kernel)
+            results = kernel.launch(
+                *(t for t, _ in inputs), *(read(args) for read in kernel.numbers)
+            )
+            tensors = [results] if isinstance(results, torch.Tensor) else results
+            for position, tensor in zip(stage.stored, tensors, strict=True):
+                stored[position].append(tensor)
+                if position in stage.computed:
+                    carried[position] = tensor, Load.CONTIGUOUS
+        self.last_kernels = kernels
+        return tuple(plan.result_for(n, stored[p].pop(), args) for n, p in enumerate(plan.stored))
+
+    def _numbers(self, args: Sequence[Any]) -> tuple[str, ...]:
+        """As text, which tells 0.0 from -0.0 and finds NaN equal to itself."""
+        pairs = zip(self.program.arguments, args, strict=True)
+        numbers = [arg for value, arg in pairs if value.op != "tensor"]
+        return tuple(repr(n.item() if isinstance(n, torch.Tensor) else n) for n in numbers)

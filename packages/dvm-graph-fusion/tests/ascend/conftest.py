@@ -1,0 +1,5 @@
+import sys
+from pathlib import Path
+
+# The stand-ins for an NPU live with the tests of npu-inductor-hooks.
+sys.path.append(str(Path(__file__).parents[3] / "npu-inductor-hooks" / "tests"))

@@ -1,0 +1,100 @@
+"""``patch_is_gpu``: Inductor treats npu as a GPU."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from . import _compat
+from ._compat import INDUCTOR_UTILS, Target
+from ._device import NPU_ALIGN_BYTES, npu_module
+from ._hook import LEDGER, Around, Hook
+from ._interface import Declaration
+from ._shared.patching import require
+from ._shared.switch import Handle
+
+_BACKEND_WITHOUT_GPU = "ascendc"
+
+
+class _IsGpu(Hook):
+    name = "is_gpu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._declaration = Declaration(is_gpu=lambda: True)
+        self._listed_by_us = False
+
+    def wraps(self) -> Mapping[Target, Around]:
+        return {
+            Target(INDUCTOR_UTILS, "get_gpu_type"): _get_gpu_type,
+            Target(INDUCTOR_UTILS, "tensor_is_aligned"): _tensor_is_aligned,
+            Target(
+                "torch._inductor.fx_passes.freezing_patterns", "addmm_patterns_init"
+            ): _hide_absent_npu,
+        }
+
+    def apply(self, patches: ExitStack) -> None:
+        super().apply(patches)
+        if _compat.torch_npu_backend() == _BACKEND_WITHOUT_GPU:
+            LEDGER.declined(self.name, "torch_npu's ascendc backend needs npu not to be a GPU")
+            self._unlist()
+            return
+        self._declaration.apply(patches)
+        # Other modules hold the list itself, so it is changed in place.
+        if "npu" not in _compat.gpu_types():
+            _compat.gpu_types().append("npu")
+            self._listed_by_us = True
+            patches.callback(self._unlist)
+        _list_once()
+
+    def _unlist(self) -> None:
+        if self._listed_by_us:
+            self._listed_by_us = False
+            _list_once()
+            # If torch_npu has loaded meanwhile, it relies on the entry that it found there.
+            is_needed = _compat.torch_npu_backend() not in (None, _BACKEND_WITHOUT_GPU)
+            if not is_needed and "npu" in _compat.gpu_types():
+                _compat.gpu_types().remove("npu")
+
+
+def _list_once() -> None:
+    """torch_npu 2.11 appends npu without looking."""
+    while _compat.gpu_types().count("npu") > 1:
+        _compat.gpu_types().remove("npu")
+
+
+def _get_gpu_type(original: Callable[[], str]) -> str:
+    _list_once()
+    try:
+        return original()
+    except (AttributeError, AssertionError):
+        # Before 2.16, torch insists that each listed type has a module and at most one a device.
+        modules = ((name, getattr(require("torch"), name, None)) for name in _compat.gpu_types())
+        return next((name for name, module in modules if module and module.is_available()), "cuda")
+
+
+def _hide_absent_npu(original: Callable[[], None]) -> None:
+    """Before 2.16, freezing reads ``torch.<type>`` for each listed type, also in a CPU model."""
+    gpu_types = _compat.gpu_types()
+    if npu_module() is not None or "npu" not in gpu_types:
+        return original()
+    gpu_types.remove("npu")
+    try:
+        return original()
+    finally:
+        if HOOK.is_on and "npu" not in gpu_types:
+            gpu_types.append("npu")
+
+
+def _tensor_is_aligned(original: Callable[[Any], bool], tensor: Any) -> bool:
+    if tensor.device.type != "npu":
+        return original(tensor)
+    is_known = require("torch.fx.experimental.symbolic_shapes", "statically_known_true")
+    return is_known(tensor.storage_offset() * tensor.element_size() % NPU_ALIGN_BYTES == 0)
+
+
+HOOK = _IsGpu()
+
+
+def patch_is_gpu() -> Handle:
+    """Make Inductor treat npu as a GPU, whose inputs are aligned at ``NPU_ALIGN_BYTES``."""
+    return HOOK.enable()

@@ -1,0 +1,34 @@
+"""All the hooks at once."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from ._hook import HOOKS
+from ._shared.switch import Handle, parse_options
+
+
+@dataclass(frozen=True)
+class Options:
+    """There are none: the single hooks are the way to choose."""
+
+
+def enable(**options: Any) -> Handle:
+    """Switch every hook on. The handle, or leaving its ``with`` block, undoes this call alone."""
+    parse_options(Options, options)
+    with ExitStack() as stack:
+        for hook in HOOKS:
+            stack.enter_context(hook.enable())
+        handles = stack.pop_all()
+    return Handle(lambda _: handles.close())
+
+
+def disable() -> None:
+    """Switch every hook off, however it was switched on."""
+    for hook in reversed(HOOKS):
+        hook.disable()
+
+
+def is_enabled() -> bool:
+    """Whether any hook is on."""
+    return any(hook.is_on for hook in HOOKS)

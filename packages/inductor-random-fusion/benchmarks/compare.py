@@ -5,6 +5,7 @@ python benchmarks/compare.py cpu --case dropout
 """
 
 import argparse
+import ctypes
 import functools
 import platform
 import statistics
@@ -150,6 +151,13 @@ def peak_mebibytes(step: Step) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
+def keep_freed_memory() -> None:
+    """Or glibc returns large results to the system at random, and page faults swamp the times."""
+    trim_threshold, mmap_threshold = -1, -3
+    for option, size in ((trim_threshold, 2**30), (mmap_threshold, 2**25)):
+        ctypes.CDLL(None).mallopt(option, size)
+
+
 def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
@@ -166,6 +174,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     device, variants = arguments.device, (*PEERS, *STREAMS)
+    keep_freed_memory()
     rows = []
     for case in arguments.case or CASES:
         make_step = CASES[case](device)

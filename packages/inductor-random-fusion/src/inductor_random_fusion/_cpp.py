@@ -17,18 +17,22 @@ from ._shared.switch import Switch
 
 _OURS = (PHILOX_WORD.cpp, SCALE_TO_RANGE.cpp)
 
-# Each 128 bits of a register hold one block, so a round is a multiply, a shuffle, a shift and two
-# exclusive ors. One pass serves the four elements there if they share a block; otherwise each
-# gets a pass of its own.
-_X86_PHILOX = """[&]() {{
+_X86_HELPERS = """
     using Register = __m{bits}i;
+    using Words = at::vec::VectorizedN<int32_t, {registers}>;
     auto pick = [](Register words, Register lanes) {{
         return (Register){mm}_permutevar_ps((__m{bits})words, lanes);
     }};
     auto repeat = [](uint64_t even, uint64_t odd) {{
         return {mm}_unpacklo_epi64({splat64}(even), {splat64}(odd));
     }};
-    auto philox = [&](Register low, Register high) {{
+"""
+
+# Each 128 bits of a register hold one block, so a round is a multiply, a shuffle, a shift and two
+# exclusive ors. One pass serves the four elements there if they share a block; otherwise each
+# gets a pass of its own.
+_X86_BLOCKS = """
+    auto philox = [&](Register low, Register high) __attribute__((always_inline)) {{
         Register key = repeat(uint32_t({seed}), uint64_t({seed}) >> 32);
         Register block = {mm}_unpacklo_epi64({splat64}({position}), {mm}_unpacklo_epi32(low, high));
         _Pragma("GCC unroll {rounds}")
@@ -40,25 +44,36 @@ _X86_PHILOX = """[&]() {{
         }}
         return block;
     }};
-    using Words = at::vec::VectorizedN<int32_t, {registers}>;
-    Words lows({low}), highs({high}), lanes({lane}), result;
+    Words lows({low}), highs({high});
+    struct {{ Register of[{registers}][4]; }} blocks;
+    _Pragma("GCC unroll 4")
     for (int at = 0; at < {registers}; ++at) {{
         Register low = pick(lows[at], Register{{}}), high = pick(highs[at], Register{{}});
-        Register words = pick(philox(low, high), lanes[at]);
         Register apart = (low ^ Register(lows[at])) | (high ^ Register(highs[at]));
+        Register* own = blocks.of[at];
+        own[0] = own[1] = own[2] = own[3] = philox(low, high);
         if ({any_apart}) {{
+            _Pragma("GCC unroll 3")
             for (int member = 1; member < 4; ++member) {{
                 Register from = {mm}_set1_epi32(member);
-                Register own = pick(philox(pick(lows[at], from), pick(highs[at], from)), lanes[at]);
-                uint64_t word = 0xFFFFFFFFull << member % 2 * 32;
-                Register here = member < 2 ? repeat(word, 0) : repeat(0, word);
-                words = (words & ~here) | (own & here);
+                own[member] = philox(pick(lows[at], from), pick(highs[at], from));
             }}
         }}
-        result[at] = words;
     }}
-    return {result_type}(result);
-}}()"""
+    return blocks;
+"""
+
+_X86_WORD = """
+    Words lanes({lane}), words;
+    _Pragma("GCC unroll 4")
+    for (int at = 0; at < {registers}; ++at) {{
+        auto word = [&](int member) {{ return pick({blocks}.of[at][member], lanes[at]); }};
+        Register even = repeat(0xFFFFFFFF, 0xFFFFFFFF), front = repeat(~0ull, 0);
+        words[at] = (((word(0) & even) | (word(1) & ~even)) & front)
+            | (((word(2) & even) | (word(3) & ~even)) & ~front);
+    }}
+    return {result_type}(words);
+"""
 
 _X86_NAMES = {
     "CPU_CAPABILITY_AVX512": {
@@ -76,16 +91,18 @@ _X86_NAMES = {
 
 def _vector_philox(kernel: Any, names: dict[str, str], operands: Sequence[Any]) -> str:
     bits = kernel.vec_isa.bit_width()
-    return _X86_PHILOX.format(
-        **dict(zip(("seed", "position", "low", "high", "lane"), operands, strict=True)),
-        **names,
-        bits=bits,
-        registers=-(-kernel.tiling_factor * 32 // bits),
-        result_type=_compat.cpp_vector_type(kernel, torch.int32),
-        rounds=ROUNDS,
-        multipliers=MULTIPLIERS,
-        key_steps=KEY_STEPS,
-    )
+    fields = names | dict(zip(("seed", "position", "low", "high", "lane"), operands, strict=True))
+
+    def expression(body: str, **more: Any) -> str:
+        registers = -(-kernel.tiling_factor * 32 // bits)
+        code = (_X86_HELPERS + body).format(**fields, **more, bits=bits, registers=registers)
+        return f"[&]() __attribute__((always_inline)) {{{code}}}()"
+
+    # A variable of its own, so that the two words of a normal or an integer share it.
+    code = expression(_X86_BLOCKS, rounds=ROUNDS, multipliers=MULTIPLIERS, key_steps=KEY_STEPS)
+    blocks = kernel.cse.generate(kernel.compute, code, dtype=torch.int32)
+    result_type = _compat.cpp_vector_type(kernel, torch.int32)
+    return expression(_X86_WORD, blocks=blocks, result_type=result_type)
 
 
 def _lane_by_lane(kernel: Any, scalar: str, operands: Sequence[Any], dtype: torch.dtype) -> str:

@@ -113,7 +113,9 @@ def _mask(block: Block, recipe: Recipe) -> Value:
     """True where the word, unsigned, is below a threshold from 0 to 2**32."""
     (threshold,) = map(int, recipe.integers)
     ordered = block.word(block.member) ^ _SIGN
-    return ordered <= threshold - 1 + _SIGN if threshold else ordered < _SIGN
+    below = ordered <= threshold - 1 + _SIGN if threshold else ordered < _SIGN
+    # In C++, only floats become bytes by vector instructions.
+    return below if recipe.dtype == torch.bool else below.to(torch.float32)
 
 
 def _top_bits(bits: Value, count: int) -> Value:
@@ -159,7 +161,7 @@ def _portable_normal(block: Block, recipe: Recipe) -> Value:
         first, second = block.word_pair(block.member & 2)
         radius_bits, angle_bits = 31, 24
     unit = (_top_bits(first, radius_bits).to(dtype) + 0.5) * 2.0**-radius_bits
-    radius = (unit.log() * -2.0).sqrt()
+    radius = (machine.call(intrinsics.LOGARITHM, unit) * -2.0).sqrt()
     # A quarter of a turn makes the sine a cosine for odd elements.
     turn = (block.member & 1).to(second.dtype) << (angle_bits - 2)
     wave = _sine(machine, _top_bits(second, angle_bits) + turn, angle_bits, dtype)

@@ -1,5 +1,6 @@
 """Steps of a draw that Inductor's own ops cannot state exactly, each in all of its forms."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -123,6 +124,22 @@ def _unsigned_remainder(bits: Any, span: Any) -> Any:
 
 
 UNSIGNED_REMAINDER = Intrinsic(_unsigned_remainder, "rem.u64 $0, $1, $2;")
+
+
+def _logarithm(value: Any) -> Any:
+    """For positive, normal numbers. In C++, a call of the library costs more than Philox does."""
+    if value.dtype == torch.float64:
+        return value.log()
+    bits = value.view(torch.int32)
+    exponent = (bits - 0x3F3504F3) >> 23  # Leaves a mantissa from sqrt(1/2) to sqrt(2).
+    mantissa = (bits - exponent * 2**23).view(torch.float32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    square = ratio * ratio
+    series = (((square * (2 / 9) + 2 / 7) * square + 2 / 5) * square + 2 / 3) * square + 2.0
+    return series * ratio + exponent.to(torch.float32) * math.log(2)
+
+
+LOGARITHM = Intrinsic(_logarithm, lambda assemble, value: value.log())
 
 # Naming the rounding keeps the GPU's compilers from merging or approximating these.
 PRODUCT = Intrinsic(lambda a, b: a * b, "mul.rn.TYPE $0, $1, $2;")

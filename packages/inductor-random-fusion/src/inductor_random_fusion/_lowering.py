@@ -55,6 +55,7 @@ class _Value:
     dtype: torch.dtype
 
     __add__, __sub__, __mul__ = _binary("add"), _binary("sub"), _binary("mul")
+    __truediv__ = _binary("truediv")
     # No formula depends on how negative numbers divide.
     __floordiv__, __mod__ = _binary("truncdiv"), _binary("mod")
     __and__, __or__ = _binary("bitwise_and"), _binary("bitwise_or")
@@ -70,6 +71,9 @@ class _Value:
             return self
         traced = ops.to_dtype(self.traced, dtype, src_dtype=self.dtype, use_compute_types=False)
         return _Value(traced, dtype)
+
+    def view(self, dtype: torch.dtype) -> "_Value":
+        return _Value(ops.to_dtype_bitcast(self.traced, dtype, self.dtype), dtype)
 
     def int(self) -> "_Value":
         return self.to(torch.int32)

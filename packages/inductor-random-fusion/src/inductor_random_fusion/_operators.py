@@ -29,7 +29,7 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tag
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-# Here and in ``done`` the device is a string, as cpp_wrapper cannot pass a Device to so plain an op.
+# Here and in ``done`` the device is a string: cpp_wrapper fails to pass these ops a Device.
 reserve = _define(
     "reserve(Tensor? after, SymInt count, str device) -> Tensor",
     lambda after, count, device: _generators.reserve(count, torch.device(device)),

@@ -66,7 +66,7 @@ def with_numbers_as_tensors(op: Op, args: Arguments, device: str) -> Arguments:
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     converted = list(args)
     for position in numbers:
-        number = _SYMBOL_STAND_INS.get(type(args[position]), args[position])
+        number: Any = _SYMBOL_STAND_INS.get(type(args[position]), args[position])
         dtype = torch.result_type(tensors[-1] if tensors else number, number)
         converted[position] = (
             torch.empty((), dtype=dtype, device=device)

@@ -96,10 +96,11 @@ def _families(frozen: FrozenGraph) -> list[list[Node]]:
 
 
 def _loss(members: Sequence[Layer]) -> str | None:
-    if members[0].groups > 1:
+    first = members[0]
+    on_cpu = first.device.type == "cpu"
+    if first.groups > 1 and (not on_cpu or first.groups == first.input_width):
         return "the parts of a grouped convolution have to be copied apart"
-    loses_fusion = 0 < len(_relus(members)) < len(members)
-    if loses_fusion and members[0].is_conv and members[0].device.type == "cpu":
+    if on_cpu and first.is_conv and 0 < len(_relus(members)) < len(members):
         return "oneDNN could no longer fuse the ReLU that only some of them have"
     return None
 

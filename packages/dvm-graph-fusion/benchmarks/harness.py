@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,6 +19,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 Row = dict[str, Any]
+
+SPECIALIZED = "specialized"
 
 
 def hardware(device: str) -> str:
@@ -34,7 +37,29 @@ def float_dtype(device: str) -> torch.dtype:
 
 
 def with_backend(function: Callable[..., Any], backend: str, **options: Any) -> Callable[..., Any]:
+    if backend == SPECIALIZED:
+        return torch.compile(function, backend="dvm", options={"specialize": True}, **options)
     return function if backend == "eager" else torch.compile(function, backend=backend, **options)
+
+
+def contenders(device: str) -> tuple[str, ...]:
+    return "aot_eager", "inductor", "dvm", *[SPECIALIZED] * (device == "cuda")
+
+
+def heat(call: Callable[[], Any]) -> None:
+    """Runs something until its kernels are hot and their specialized builds are in use."""
+    from dvm_graph_fusion._runtime import cuda
+
+    for _ in range(3):
+        call()
+    builds = cuda.load(torch.device("cuda", torch.cuda.current_device())).builds
+    wait(build for build in builds.values() if isinstance(build, Future))
+    call()
+
+
+def ratios(times: Mapping[str, float]) -> Row:
+    names = {"dvm": "speed vs Inductor", SPECIALIZED: "specialized vs Inductor"}
+    return {name: times["inductor"] / times[key] for key, name in names.items() if key in times}
 
 
 def seconds(function: Callable[[], Any], device: str, repeats: int = 1) -> float:

@@ -8,13 +8,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from harness import Row, Worker, check, float_dtype, interleaved, seconds, with_backend
+from harness import (
+    SPECIALIZED,
+    Row,
+    Worker,
+    check,
+    contenders,
+    float_dtype,
+    heat,
+    interleaved,
+    ratios,
+    seconds,
+    with_backend,
+)
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 
-BACKENDS = ("eager", "aot_eager", "inductor", "dvm")
 SHAPES = {
     "cpu": {"cache": (64, 1024), "memory": (16384, 1024)},
     "cuda": {"cache": (1024, 2048), "memory": (16384, 4096)},
@@ -119,8 +130,13 @@ class Bench:
     def prepare(self, name: str, size: str) -> None:
         function, letters = KERNELS[name]
         inputs = functools.partial(make_inputs, letters, SHAPES[self.device][size], self.device)
-        runs = {backend: with_backend(function, backend, dynamic=False) for backend in BACKENDS}
+        runs = {
+            backend: with_backend(function, backend, dynamic=False)
+            for backend in ("eager", *contenders(self.device))
+        }
         expected = function(*inputs())
+        if SPECIALIZED in runs:
+            heat(functools.partial(runs[SPECIALIZED], *inputs()))
         for backend, run in runs.items():
             check(f"{name} with {backend}", run(*inputs()), expected, self.device)
         self.compiled[name, size] = runs
@@ -140,7 +156,7 @@ class Bench:
             "kernel": name,
             "size": size,
             **{f"{backend} µs": time * 1e6 for backend, time in times.items()},
-            "speed vs Inductor": times["inductor"] / times["dvm"],
+            **ratios(times),
             "share of copy bandwidth": moved / times["dvm"] / copy_rate,
         }
 

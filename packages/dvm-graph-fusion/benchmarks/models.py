@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Row, Worker, check, float_dtype, interleaved, seconds, with_backend
+from harness import (
+    SPECIALIZED,
+    Row,
+    Worker,
+    check,
+    float_dtype,
+    heat,
+    interleaved,
+    ratios,
+    seconds,
+    with_backend,
+)
 
 MODELS = ("Llama", "GPT-2", "BERT", "ViT", "ResNet")
 CASES = (
@@ -95,10 +106,15 @@ class Bench:
         self.release()
         return elapsed
 
-    def check(self) -> None:
-        actual, expected = self.step(self.backend), self.step("eager")
+    def specialize(self) -> None:
+        self.forwards[SPECIALIZED] = with_backend(self.forward, SPECIALIZED)
+        heat(functools.partial(self.step, SPECIALIZED))
+        self.release()
+
+    def check(self, backend: str) -> None:
+        actual, expected = self.step(backend), self.step("eager")
         if self.device == "cpu":
-            return check(f"{self.case} with {self.backend}", actual, expected, self.device)
+            return check(f"{self.case} with {backend}", actual, expected, self.device)
         # In bfloat16, eager itself is too far from the truth to be the yardstick.
         kept = self.input
         self.model.float()
@@ -106,7 +122,7 @@ class Bench:
         truth = self.step("eager")
         self.model.bfloat16()
         self.input = kept
-        return check(f"{self.case} with {self.backend}", actual, expected, self.device, truth)
+        return check(f"{self.case} with {backend}", actual, expected, self.device, truth)
 
     def time_step(self, backend: str) -> float:
         return seconds(
@@ -149,7 +165,15 @@ def run(device: str, cases: Sequence[str], jobs: int, cache: Path) -> Iterator[R
         for start in range(0, len(cases), jobs):
             batch = cases[start : start + jobs]
             workers, cold = first_calls(batch, COMPILERS)
-            rows = [_measure(case, {b: workers[case, b] for b in COMPILERS}) for case in batch]
+            if device == "cuda":
+                list(
+                    pool.map(
+                        lambda w: w.call("specialize"), [workers[case, "dvm"] for case in batch]
+                    )
+                )
+            rows = [
+                _measure(case, {b: workers[case, b] for b in COMPILERS}, device) for case in batch
+            ]
             list(pool.map(Worker.close, workers.values()))
             workers, warm = first_calls(batch, COMPILERS[1:])
             list(pool.map(Worker.close, workers.values()))
@@ -159,10 +183,13 @@ def run(device: str, cases: Sequence[str], jobs: int, cache: Path) -> Iterator[R
                 yield row | {f"{backend} warm s": warm[case, backend] for backend in COMPILERS[1:]}
 
 
-def _measure(case: str, workers: dict[str, Worker]) -> Row:
-    workers["dvm"].call("check")
-    workers["dvm"].call("release")
+def _measure(case: str, workers: dict[str, Worker], device: str) -> Row:
     owners = {"eager": workers["aot_eager"], **workers}
+    if device == "cuda":
+        owners[SPECIALIZED] = workers["dvm"]
+    for backend in owners.keys() & {"dvm", SPECIALIZED}:
+        workers["dvm"].call("check", backend)
+    workers["dvm"].call("release")
     timers = {name: functools.partial(w.call, "time_step", name) for name, w in owners.items()}
     times = interleaved(timers, 7)
     peaks = {backend: workers[backend].call("peak_bytes") for backend in COMPILERS[1:]}
@@ -171,6 +198,6 @@ def _measure(case: str, workers: dict[str, Worker]) -> Row:
     return {
         "model": case,
         **{f"{backend} ms": time * 1e3 for backend, time in times.items()},
-        "speed vs Inductor": times["inductor"] / times["dvm"],
+        **ratios(times),
         "memory vs Inductor": peaks["dvm"] / peaks["inductor"],
     }

@@ -19,7 +19,7 @@ SUITES: dict[str, tuple[Any, Any]] = {
     "models": (models.run, models.CASES),
     "overheads": (overheads.run, ["overheads"]),
 }
-RATIOS = ("speed vs Inductor", "times sooner", "memory vs Inductor")
+RATIOS = ("speed vs Inductor", "specialized vs Inductor", "times sooner", "memory vs Inductor")
 
 
 def report(results: dict[str, Any]) -> str:
@@ -29,10 +29,9 @@ def report(results: dict[str, Any]) -> str:
         sections += [f"## {suite.capitalize()}", table(rows)]
         for ratio in filter(rows[0].__contains__, RATIOS):
             values = [row[ratio] for row in rows]
-            sections.append(
-                f"{ratio[0].upper()}{ratio[1:]}: geometric mean "
-                f"{statistics.geometric_mean(values):.2f}, from {min(values):.2f} to {max(values):.2f}."
-            )
+            mean, name = statistics.geometric_mean(values), ratio[0].upper() + ratio[1:]
+            spread = f"from {min(values):.2f} to {max(values):.2f}"
+            sections.append(f"{name}: geometric mean {mean:.2f}, {spread}.")
     return "\n\n".join(sections) + "\n"
 
 

@@ -94,13 +94,15 @@ import shutil, torch, transformers
 assert not any(map(shutil.which, ("c++", "g++", "gcc", "cc", "clang")))
 name = "distilbert/distilgpt2"
 model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
-ids = transformers.AutoTokenizer.from_pretrained(name)("A compiler is not needed.", return_tensors="pt")
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+ids = tokenizer("A compiler is not needed.", return_tensors="pt")
 REDUCTIONS = {"sum", "mean", "amax", "all", "any", "var", "native_layer_norm", "_softmax", "cumsum"}
 
 def is_counted(event):
     op = event.name.removeprefix("aten::")
     packet = getattr(torch.ops.aten, op, None) if op != event.name else None
-    tags = [tag for overload in packet.overloads() for tag in getattr(packet, overload).tags] if packet else []
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    tags = [tag for overload in overloads for tag in overload.tags]
     return op in REDUCTIONS or torch.Tag.pointwise in tags
 
 def profiled(function):

@@ -13,8 +13,10 @@ from dvm_graph_fusion._ir.reference import interpret
 from dvm_graph_fusion._runtime.region import Region
 
 SPECIAL = {
-    "float32": [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 7.25, 1e-40, 1e30, -1e30, 80.0]
-    + [math.inf, -math.inf, math.nan],
+    "float32": [
+        *(0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 7.25, 80.0, 1e-40, 1e30, -1e30),
+        *(math.inf, -math.inf, math.nan),
+    ],
     "int64": [0, 1, -1, 2, -2, 3, 7, -7, 2**40 + 1, -(2**40), 2**63 - 1],
     "int32": [0, 1, -1, 2, -2, 3, 7, -7, 2**31 - 1, -(2**31) + 1],
     "bool": [False, True],

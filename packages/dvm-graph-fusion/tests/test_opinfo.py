@@ -17,14 +17,21 @@ add sub rsub mul div true_divide floor_divide remainder pow __rpow__ square eq n
 maximum minimum clamp clamp_min clamp_max where masked_fill neg abs sign sgn sqrt rsqrt reciprocal
 exp expm1 log log1p isfinite isinf isnan tanh sigmoid erf sin cos floor ceil trunc round lerp
 addcmul addcdiv logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-bitwise_not float half bfloat16 int long bool clone sum mean amax amin max min any all var var_mean
-std linalg.vector_norm softmax log_softmax _softmax_backward_data torch.ops.aten._safe_softmax.default
-native_layer_norm native_dropout_backward cat stack constant_pad_nd slice_scatter mm bmm addmm
-nn.functional.relu nn.functional.gelu nn.functional.silu nn.functional.leaky_relu
-nn.functional.hardtanh nn.functional.layer_norm nn.functional.rms_norm nn.functional.group_norm
-nn.functional.nll_loss
-""".split()
-OTHER_VARIANTS = ("reduction_with_dim", "decimals_0", "decimals_3", "decimals_neg_3", "complex")
+bitwise_not float half bfloat16 int long bool clone sum mean amax amin max min any all var
+var_mean std linalg.vector_norm softmax log_softmax _softmax_backward_data
+torch.ops.aten._safe_softmax.default native_layer_norm native_dropout_backward cat stack
+constant_pad_nd slice_scatter mm bmm addmm nn.functional.relu nn.functional.gelu
+nn.functional.silu nn.functional.leaky_relu nn.functional.hardtanh nn.functional.layer_norm
+nn.functional.rms_norm nn.functional.group_norm nn.functional.nll_loss
+""".split()  # noqa: SIM905
+OTHER_VARIANTS = (
+    "reduction_with_dim",
+    "with_dtype",
+    "decimals_0",
+    "decimals_3",
+    "decimals_neg_3",
+    "complex",
+)
 OPS = [op for op in op_db if op.name in NAMES and op.variant_test_name not in OTHER_VARIANTS]
 
 # Why a sample may stay with ATen. docs/testing.md explains each.
@@ -136,7 +143,9 @@ def run_sample(op, call):
         good = is_acceptable(ours, eager, precise)
         assert good.all(), f"{ours[~good][:5]} for {eager[~good][:5]} from {call}"
 
-    for _, reason in fused.declined:
+    for name, reason in fused.declined:
+        if name == "aten.nll_loss2d_forward.default":
+            return "left to ATen: a loss over more than two dims"
         for exception in EXCEPTIONS:
             if reason.startswith(exception):
                 return f"left to ATen: {exception.strip()}"

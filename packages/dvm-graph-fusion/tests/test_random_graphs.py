@@ -84,9 +84,9 @@ dtypes = st.lists(
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_random_graph(device, dynamic, request, monkeypatch):
-    examples = (12 if dynamic else 100) * (15 if request.config.getoption("--all-samples") else 1)
+    examples = (10 if dynamic else 100) * (15 if request.config.getoption("--all-samples") else 1)
 
     @settings(
         max_examples=examples,

@@ -50,7 +50,7 @@ def test_enable_nests_and_restores():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"denied": ["exp"]}, "deny, max_regions, noncontiguous"),
+        ({"denied": ["exp"]}, "deny, max_regions, noncontiguous, specialize"),
         ({"deny": ["sigmod"]}, "did you mean 'sigmoid'"),
         ({"max_regions": -1}, "0 or more"),
         ({"noncontiguous": "skip"}, "'fuse', 'copy'"),
@@ -253,10 +253,11 @@ for backend in ("dvm", "inductor"):
     for options in ({}, {"noncontiguous": "copy"})[: int(sys.argv[1])]:
         torch.compiler.reset()
         with dvm.enable(**options):
-            results = [f(x) for f in (torch.compile(function, backend=backend, dynamic=True), function)]
+            results = torch.compile(function, backend=backend, dynamic=True)(x), function(x)
         torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
         print(counters["aot_autograd"].pop("autograd_cache_hit", 0), end=" ")
-assert {"aten.sin.default", "aten.cos.default"} <= {op for r in dvm.report().regions for op in r.ops}
+fused = {op for region in dvm.report().regions for op in region.ops}
+assert {"aten.sin.default", "aten.cos.default"} <= fused
 """
 
 

@@ -4,7 +4,7 @@ import gc
 import multiprocessing
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -98,8 +98,8 @@ def test_cuda_plans_pass_the_verifier_without_a_gpu(shape):
     args = [torch.empty(size, dtype=torch.bfloat16, device="meta") for size in (shape, shape[1:])]
     (program,) = Fused(function, *args).programs
     launches = Planner(schedule(program), CudaTiler(132, 227 * 1024)).plan(args).launches
-    assert [native().verify(one.bytecode, True, [2**40] * 200) for one in launches] == [""] * len(
-        launches
+    assert all(
+        "DVM_STEPS" in native().verify(one.bytecode, True, [2**40] * 200) for one in launches
     )
 
 
@@ -205,6 +205,37 @@ def test_capture_in_a_cuda_graph():
     args[0].normal_()
     graph.replay()
     assert torch.equal(result, fused(*args))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(37, 301), (1024, 768)], ids=str)
+def test_specialized_kernels_give_the_interpreters_bits(shape, dtype):
+    def function(x, weight, labels):
+        rows = F.gelu(F.layer_norm(x, weight.shape, weight)).softmax(1)
+        whole = (x * 3).long() // 2 + labels[:, None]
+        return (
+            rows,
+            (x.sin() * rows).sum(0),
+            F.cross_entropy(x, labels),
+            whole,
+            x.t().contiguous() > 0,
+        )
+
+    args = [sample(size, dtype, "cuda") for size in (shape, shape[1:])]
+    args.append(torch.randint(shape[1], shape[:1], device="cuda"))
+    expected, hot = Fused(function, *args)(*args), Fused(function, *args, specialize=True)
+    machines = cuda.load(args[0].device)
+    machines.builds.clear()
+    for _ in range(5):
+        results = hot(*args)
+        assert all(map(torch.equal, results, expected))
+        wait(build for build in machines.builds.values() if isinstance(build, Future))
+    assert machines.builds
+    assert all(isinstance(build, int) and build for build in machines.builds.values())
+
+    misaligned = torch.empty(args[0].numel() + 1, dtype=dtype, device="cuda")[1:].view(shape)
+    assert all(map(torch.equal, hot(misaligned.copy_(args[0]), *args[1:]), expected))
 
 
 def test_a_damaged_or_unwritable_kernel_cache(tmp_path, monkeypatch):

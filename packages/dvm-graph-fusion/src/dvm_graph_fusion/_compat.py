@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ def eager_state() -> tuple[Any, ...]:
 def compile_with_aot_autograd(
     graph: torch.fx.GraphModule,
     inputs: Any,
-    compilers: dict[str, Callable[..., Any]],
+    compilers: Mapping[str, Callable[..., Any]],
     cache_tag: str,
 ) -> Any:
     """Traces forward and backward. The compilers' results go into AOTAutograd's own cache."""

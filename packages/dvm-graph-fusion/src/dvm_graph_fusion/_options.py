@@ -16,9 +16,12 @@ class Options:
     """Fuse only the first so many regions of each graph."""
     noncontiguous: str = "fuse"
     """``"fuse"`` reads strided inputs where they are; ``"copy"`` makes them contiguous first."""
+    specialize: bool = False
+    """Compile hot CUDA kernels in the background. They give the same bits as the interpreter."""
 
     def __post_init__(self) -> None:
         check_choice("noncontiguous", self.noncontiguous, ("fuse", "copy"))
+        check_choice("specialize", self.specialize, (False, True))
         limit = self.max_regions
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ValueError(f"max_regions must be None or an int of 0 or more, not {limit!r}")

@@ -137,7 +137,8 @@ class _Assembler:
 
     def _accumulated(self) -> list[int | None]:
         """For each step, the node that it may read from the accumulator."""
-        held, readable = None, []
+        held: int | None = None
+        readable: list[int | None] = []
         for step in self.steps:
             uses, sources = self._uses_accumulator(step), self._sources(step)
             op = self.nodes[step.subject].op if step.action == "compute" else None

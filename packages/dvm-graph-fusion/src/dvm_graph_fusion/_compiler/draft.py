@@ -21,14 +21,14 @@ class Home(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Store ``value[index]`` at ``place`` in a buffer, for each point of a loop nest.
+    """Store ``value[forms]`` at ``place`` in a buffer, for each point of a loop nest.
 
-    For a reduction, the loop nest and the index are those of its operand.
+    For a reduction, the loop nest and the forms are those of its operand.
     """
 
     value: int
     sizes: Shape
-    index: Index
+    forms: Index
     buffer: int
     place: Form
     reduces: bool = False
@@ -99,8 +99,8 @@ class Draft:
             forms = indexing.reshape(tuple(map(along, axes)), shape, task.sizes, self.sizes)
         except NotAffineError:
             raise DoesNotFitError from None
-        *index, place = indexing.substitute((*task.index, task.place), dict(enumerate(forms)))
-        return task._replace(sizes=tuple(self.sizes), index=tuple(index), place=place)
+        *index, place = indexing.substitute((*task.forms, task.place), dict(enumerate(forms)))
+        return task._replace(sizes=tuple(self.sizes), forms=tuple(index), place=place)
 
     def _split_axis(self, axis: int, inner: Size) -> None:
         outer = exact_quotient(self.sizes[axis], inner)
@@ -111,7 +111,7 @@ class Draft:
         self.reduced = indexing.axes_of(indexing.substitute(tuple(map(along, self.reduced)), forms))
 
         def moved(access: Access) -> Access:
-            return access._replace(index=indexing.substitute(access.index, forms))
+            return access._replace(forms=indexing.substitute(access.forms, forms))
 
         self.nodes = {
             node._replace(attr=moved(node.attr)) if node.op == "load" else node: position
@@ -126,15 +126,15 @@ class Draft:
     def _store(self, task: Task) -> None:
         value = self.program.values[task.value]
         if task.reduces:
-            reduced = indexing.axes_of([task.index[dim] for dim in value.attr])
+            reduced = indexing.axes_of([task.forms[dim] for dim in value.attr])
             if self.reduced and reduced != self.reduced:
                 raise DoesNotFitError
-            operand = self._pull(value.args[0], task.index)
+            operand = self._pull(value.args[0], task.forms)
             self.reduced = reduced
             node = self._node(Node(value.op, (operand,), value.dtype in INTS))
-            self.known[task.value, indexing.broadcast(task.index, value.shape)] = node
+            self.known[task.value, indexing.broadcast(task.forms, value.shape)] = node
         else:
-            node = self._pull(task.value, task.index)
+            node = self._pull(task.value, task.forms)
         self.stores.append(Store(node, Access(task.buffer, value.dtype, (task.place,))))
 
     def _pull(self, position: int, index: Index) -> int:
@@ -155,9 +155,13 @@ class Draft:
     def _compute(self, position: int, index: Index) -> int:
         value = self.program.values[position]
         is_int = value.dtype in INTS
-        if (home := self.homes.get(position)) is not None:
-            if self.ready.get(home.buffer, -1) >= self.position:
+        home = self.homes.get(position)
+        if home is not None and self.ready.get(home.buffer, -1) >= self.position:
+            # It is stored too late to load. Work that is done once for each row is cheap to repeat.
+            is_narrow = self.reduced and not self.reduced & indexing.axes_of(index)
+            if value.op in REDUCTIONS or not is_narrow:
                 raise DoesNotFitError
+        elif home is not None:
             place = index if home.strides is None else (combine(index, home.strides),)
             return self._node(Node("load", (), is_int, Access(home.buffer, value.dtype, place)))
         assert value.op not in REDUCTIONS, "a reduction has a home before it is used"

@@ -18,13 +18,13 @@ POSITION = "position"
 class Access(NamedTuple):
     """A place in a buffer.
 
-    An argument's strides are known only when it is passed, so ``index`` has a form for each of
+    An argument's strides are known only when it is passed, so there is a form for each of
     its dims. For a buffer that we allocate it is one form: the offset in elements.
     """
 
     buffer: int
     dtype: str
-    index: Index
+    forms: Index
     split_stride: Size = 0
 
 
@@ -77,7 +77,7 @@ class Kernel:
         return tuple(wide)
 
     def is_wide(self, access: Access) -> bool:
-        return not self.reduced or bool(axes_of(access.index) & self.reduced)
+        return not self.reduced or bool(axes_of(access.forms) & self.reduced)
 
     @functools.cached_property
     def depth(self) -> tuple[int, ...]:

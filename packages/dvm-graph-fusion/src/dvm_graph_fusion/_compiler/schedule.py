@@ -191,7 +191,7 @@ class _Scheduler:
                     for load in free
                     if load.buffer in allowed
                     and load.dtype == place.dtype
-                    and len(indexing.axes_of(load.index)) == len(kernel.sizes)
+                    and len(indexing.axes_of(load.forms)) == len(kernel.sizes)
                 ]
                 if fitting and writers[place.buffer] == 1 and kernel.is_wide(place):
                     free.remove(fitting[0])
@@ -210,9 +210,9 @@ def _cut(task: Task, axis: int, at: Size) -> list[Task]:
     pieces = []
     for start, size in ((0, at), (at, task.sizes[axis] - at)):
         forms = {axis: Form(((axis, 1),), start)}
-        *index, place = indexing.substitute((*task.index, task.place), forms)
+        *index, place = indexing.substitute((*task.forms, task.place), forms)
         sizes = (*task.sizes[:axis], size, *task.sizes[axis + 1 :])
-        pieces.append(task._replace(sizes=sizes, index=tuple(index), place=place))
+        pieces.append(task._replace(sizes=sizes, forms=tuple(index), place=place))
     return pieces
 
 

@@ -6,6 +6,7 @@ input is always summed in the same order.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .assemble import PLANE_BYTES, Code, Style
@@ -92,15 +93,16 @@ def tile_for_cpu(work: Workload) -> Tiling:
     return Tiling(style, lanes, tile_rows, splits, grain=_ceil_div(CPU_GRAIN, cost))
 
 
-CUDA_ELEMENTS = (32, 4)
+CUDA_ELEMENTS = (16, 4)
 """The family of machines: how many elements each one's threads hold."""
 CUDA_BLOCK = 128
-CUDA_LARGEST_BLOCK = 512
+CUDA_LARGEST_BLOCK = 1024
 CUDA_SMALL_WORK = 1 << 18
 CUDA_BLOCKS_PER_PROCESSOR = 8
 
 
-class CudaTiler(NamedTuple):
+@dataclass(frozen=True)
+class CudaTiler:
     processors: int
     shared_bytes: int
     """The most that one block can have."""

@@ -221,7 +221,7 @@ def replaced(shape: Shape, dim: int, size: Size) -> Shape:
 
 
 def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    result = list(max(shapes, key=len))
+    result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if result[dim] == 1:

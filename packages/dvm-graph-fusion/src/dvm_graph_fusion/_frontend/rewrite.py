@@ -42,7 +42,9 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     for group in partition.groups:
         members = partition.members(group)
         program, arguments[group] = lowering.program(group.device, members, group.outputs)
-        programs[group] = replace(program, copy_strided=options.noncontiguous == "copy")
+        programs[group] = replace(
+            program, copy_strided=options.noncontiguous == "copy", specialize=options.specialize
+        )
     if donate:
         donations = Donations(partition.order, arguments, lowering.describe)
         for group, program in programs.items():

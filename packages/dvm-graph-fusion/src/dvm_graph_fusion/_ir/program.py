@@ -67,6 +67,8 @@ class Program:
     """Arguments that are dead after the call, so their memory may be reused."""
     copy_strided: bool = False
     """Whether arguments that are not contiguous are copied first."""
+    specialize: bool = False
+    """Whether hot CUDA kernels get builds of their own."""
 
     @functools.cached_property
     def arguments(self) -> tuple[Value, ...]:

@@ -40,7 +40,7 @@ def multiply(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch
     with torch._C._DisableAutocast():
         if bias is not None:
             return torch.addmm(bias, left, right)
-        return torch.mm(left, right) if left.dim() == 2 else torch.bmm(left, right)
+        return torch.mm(left, right) if left.dim() == 2 else torch.matmul(left, right)
 
 
 def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str) -> Any:

@@ -96,3 +96,7 @@ class Backend:
 
 
 backend = Backend()
+
+# torch.compile imports this module just before it traces, which is time enough for NVRTC.
+if torch.cuda.is_initialized():
+    cuda.prefetch(torch.device("cuda", torch.cuda.current_device()))

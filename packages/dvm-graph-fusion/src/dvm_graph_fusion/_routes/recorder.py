@@ -92,7 +92,7 @@ class Recorder(TorchDispatchMode):
             func = aten.clone.default  # a literal, which each call needs its own copy of
         if torch.Tag.nondeterministic_seeded in func.tags:
             self._rewind_later(kwargs.get("generator"))
-        recorded = self.graph.call_function(func, *map_aggregate((args, kwargs), self.node))  # type: ignore[misc]
+        recorded = self.graph.call_function(func, *map_aggregate((args, kwargs), self.node))
         result = self._run_without_trace(func, args, kwargs)
         self._bind(result, recorded)
         return result
@@ -110,7 +110,7 @@ class Recorder(TorchDispatchMode):
             originals[copy := value.clone()] = value
             return copy
 
-        args, kwargs = map_aggregate((args, kwargs), stand_in)  # type: ignore[misc]
+        args, kwargs = map_aggregate((args, kwargs), stand_in)
         result = func(*args, **kwargs)
         return originals.get(result, result) if isinstance(result, torch.Tensor) else result
 

@@ -6,8 +6,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from concurrent.futures import Future
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +14,82 @@ import torch
 
 from .._compiler.bytecode import op_header
 from .._compiler.tiling import CUDA_ELEMENTS, CudaTiler
+from .._report import LEDGER
 
 SOURCES = Path(__file__).parent / "native"
 MAIN_SOURCE = "cuda_machine.cu"
-HEADERS = ("bytecode.h", "functions.h", "cuda_steps.h", "cuda_math.cuh", "cuda_memory.cuh")
+HEADERS = (
+    "bytecode.h",
+    "functions.h",
+    "cuda_steps.h",
+    "cuda_math.cuh",
+    "cuda_memory.cuh",
+    "cuda_handlers.cuh",
+)
 OLDEST_CAPABILITY = (7, 0)
-MOST_REGISTERS = 80
 CACHE_VERSION = 1
+MAX_SPECIALIZED = 1024
 
 
-@dataclass(frozen=True)
 class CudaMachines:
-    context: int
-    functions: dict[int, int]
-    """The kernel's handle for each number of elements that a thread holds."""
-    tiler: CudaTiler
+    """What is loaded on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        from cuda.bindings import driver
+
+        torch.cuda.init()
+        prefetch(device)
+        properties: Any = torch.cuda.get_device_properties(device)
+        self.capability = properties.major, properties.minor
+        self.tiler = CudaTiler(
+            properties.multi_processor_count, properties.shared_memory_per_block_optin
+        )
+        self.context = int(
+            _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+        )
+        self.functions = {
+            elements: self._load(_image_in_background(self.capability, elements).result())
+            for elements in CUDA_ELEMENTS
+        }
+        """The interpreter's handle for each number of elements that a thread holds."""
+        self.builds: dict[tuple[int, str], Future[bytes] | int] = {}
+        self._builders = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4), "dvm-nvrtc")
+
+    def specialize(self, elements: int, definitions: str) -> int:
+        """A hot kernel's own build; or 0, while it is not ready. This never waits for it."""
+        key = elements, definitions
+        if key not in self.builds and len(self.builds) < MAX_SPECIALIZED:
+            self.builds[key] = self._builders.submit(self._build, *key)
+        build = self.builds.get(key, 0)
+        if isinstance(build, Future) and build.done():
+            try:
+                build = self._load(build.result())
+            except RuntimeError as error:
+                LEDGER.declined("specialized kernel", str(error))
+                build = 0
+            self.builds[key] = build
+        return build if isinstance(build, int) else 0
+
+    def _build(self, elements: int, definitions: str) -> bytes:
+        if not threading.main_thread().is_alive():
+            raise RuntimeError("the process is exiting")
+        return machine_image(self.capability, elements, definitions)
+
+    def _load(self, image: bytes) -> int:
+        from cuda.bindings import driver
+
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuCtxPushCurrent(driver.CUcontext(self.context)))
+        try:
+            module = _checked(driver.cuModuleLoadData(image))
+            function = _checked(driver.cuModuleGetFunction(module, b"dvm_machine"))
+            _checked(driver.cuFuncSetAttribute(function, limit, self.tiler.shared_bytes))
+        finally:
+            driver.cuCtxPopCurrent()
+        return int(function)
+
+
+load = functools.cache(CudaMachines)
 
 
 @functools.cache
@@ -54,45 +114,19 @@ def prefetch(device: torch.device) -> None:
             _image_in_background(torch.cuda.get_device_capability(device), elements)
 
 
-@functools.cache
-def load(device: torch.device) -> CudaMachines:
-    from cuda.bindings import driver
-
-    torch.cuda.init()
-    prefetch(device)
-    properties = torch.cuda.get_device_properties(device)
-    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
-    shared_bytes = properties.shared_memory_per_block_optin
-    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    functions = {}
-    _checked(driver.cuCtxPushCurrent(context))
-    try:
-        for elements in CUDA_ELEMENTS:
-            image = _image_in_background((properties.major, properties.minor), elements).result()
-            module = _checked(driver.cuModuleLoadData(image))
-            function = _checked(driver.cuModuleGetFunction(module, b"dvm_machine"))
-            _checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes))
-            functions[elements] = int(function)
-    finally:
-        driver.cuCtxPopCurrent()
-    tiler = CudaTiler(properties.multi_processor_count, shared_bytes)
-    return CudaMachines(int(context), functions, tiler)
-
-
 def cache_directory() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(base, "dvm-graph-fusion")
 
 
-def machine_image(capability: tuple[int, int], elements: int) -> bytes:
+def machine_image(capability: tuple[int, int], elements: int, definitions: str = "") -> bytes:
     """The machine's binary: from the disk cache if it is intact there, otherwise built."""
     from cuda.bindings import nvrtc
 
     sources = {name: (SOURCES / name).read_text() for name in (MAIN_SOURCE, *HEADERS)}
-    sources["ops.h"] = op_header()
+    sources["ops.h"] = op_header() + definitions
     options = [
         f"--gpu-architecture=sm_{capability[0]}{capability[1]}",
-        f"--maxrregcount={MOST_REGISTERS}",
         f"-DE={elements}",
         "--std=c++17",
         "--jump-table-density=0",  # dispatch with one jump, not a tree of comparisons

@@ -11,7 +11,7 @@ import torch
 from .. import _compat
 from .._compiler.plan import Plan, Planner, UnplannableError
 from .._compiler.schedule import schedule
-from .._compiler.tiling import Tiler, tile_for_cpu
+from .._compiler.tiling import tile_for_cpu
 from .._ir.program import Program
 from .._ir.reference import interpret, multiply
 from .._ir.sizes import evaluate_all
@@ -58,8 +58,7 @@ class MachineRunner:
         self.device = torch.device(program.device)
         self.schedule = schedule(program)
         self.cuda = cuda.load(self.device) if self.device.type == "cuda" else None
-        tiler: Tiler = self.cuda.tiler if self.cuda else tile_for_cpu
-        self.planner = Planner(self.schedule, tiler)
+        self.planner = Planner(self.schedule, self.cuda.tiler if self.cuda else tile_for_cpu)
         self.last_plan: Plan | None = None
         self.last_arguments: list[Any] | None = None
 
@@ -71,7 +70,8 @@ class MachineRunner:
         if self.cuda is None:
             return native().Launcher(*common)
         stream = functools.partial(_compat.current_raw_stream(), self.device.index)
-        return native().Launcher(*common, stream, self.cuda.context)
+        specialize = self.cuda.specialize if self.program.specialize else None
+        return native().Launcher(*common, stream, self.cuda.context, specialize)
 
     def callable(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         launch, products = self.launcher(), self.schedule.products

@@ -4,6 +4,23 @@
 
 using Real = float;
 
+#define DVM_MEMBER __device__ __forceinline__
+#define FOR_EACH(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
+#define FOR_EACH_ROLLED(n, count) DVM_ROLLED for (int n = 0; n < (count); ++n)
+
+// The interpreter keeps its slow paths short. A specialized build must see through all of them.
+#ifdef DVM_STEPS
+constexpr bool IS_SPECIALIZED = true;
+#define DVM_ROLLED _Pragma("unroll")
+#define DVM_OUTLINED DVM_INLINE
+#else
+constexpr bool IS_SPECIALIZED = false;
+constexpr int DVM_THREADS = 1024;
+constexpr bool DVM_WHOLE_TILES = false, DVM_WHOLE_RUNS = false;
+#define DVM_ROLLED _Pragma("unroll 1")
+#define DVM_OUTLINED __device__ __noinline__
+#endif
+
 DVM_INLINE float as_float(unsigned bits) { return __uint_as_float(bits); }
 
 #define X(name, function) \
@@ -82,7 +99,7 @@ DVM_INLINE void from_word(Int word, float& value) { value = as_float(unsigned(wo
 DVM_INLINE void from_word(Int word, Int& value) { value = word; }
 
 // Any elementwise op, on one element. Narrow values and all integers go through here.
-__device__ __noinline__ Int apply_to_words(int opcode, Int first, Int second, Int third) {
+DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {
   switch (opcode) {
 #define X(OPCODE, arity, In, Out, is_long, expression)                      \
   case OPCODE: {                                                   \

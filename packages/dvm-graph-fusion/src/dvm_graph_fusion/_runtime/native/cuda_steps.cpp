@@ -11,12 +11,13 @@ class Decoder {
  public:
   Decoder(const Kernel& kernel, CudaKernel& decoded) : k(kernel), out(decoded) {}
 
-  void run() {
+  int run() {
     static_cast<Frame&>(out) = k;
     out.narrow_offset = (SPREAD_PLANES + k.registers) * PLANE;
     out.warp_bytes = out.narrow_offset + k.narrow_registers * NARROW_PLANE;
     for (int at = 0; at < k.instruction_count; ++at) decode(k.code[at]);
     step(STOP);
+    return count;
   }
 
  private:
@@ -117,8 +118,8 @@ class Decoder {
       step(direct + source_of(in.b), place_of(in.b));
     } else if (in.opcode != OP_COPY_F) {
       const unsigned second = in.b ? as_planes(in.b, 0) : 0, third = in.c ? as_planes(in.c, 1) : 0;
-      step(in.opcode, second);
-      if (in.c) word(third);
+      step(is_rare(in.opcode) ? int(RARE_OP) : in.opcode, second);
+      if (is_rare(in.opcode) || in.c) word(in.c ? third : in.opcode);
     }
     if (kind_of(in.result) != KIND_ACCUMULATOR) step(PUT, place_of(in.result));
   }
@@ -144,4 +145,39 @@ class Decoder {
 
 }  // namespace
 
-void decode_for_cuda(const Kernel& kernel, CudaKernel& decoded) { Decoder(kernel, decoded).run(); }
+int decode_for_cuda(const Kernel& kernel, CudaKernel& decoded) {
+  return Decoder(kernel, decoded).run();
+}
+
+int specialized_warp_bytes(const Frame& k) {
+  // Only what threads exchange at the end of a reduction.
+  return k.mode == MODE_COLUMN ? k.elements / 2 * PLANE : k.mode == MODE_ROW ? PLANE : 0;
+}
+
+std::string specialization(const CudaKernel& k, int step_count) {
+  std::string text = "#define DVM_STEPS ";
+  for (int n = 0; n < step_count; ++n) text += std::to_string(k.steps[n]) + "u, ";
+
+  text += "\n#define DVM_FIXED_FIELDS ";
+  const auto fix = [&](const std::string& field, Int value) {
+    text += "k." + field + " = " + std::to_string(value) + "; ";
+  };
+#define X(field) fix(#field, k.field);
+  X(mode) X(row_rank) X(rank) X(tile_lanes) X(tile_rows) X(vector) X(narrow_offset)
+#undef X
+  fix("warp_bytes", specialized_warp_bytes(k));
+  if (k.splits == 1) fix("splits", 1);
+  for (int n = 0; n < k.operand_count; ++n) {
+    const std::string operand = "operands[" + std::to_string(n) + "].";
+    fix(operand + "kind", k.operands[n].kind);
+    if (k.operands[n].lane_stride <= 1) fix(operand + "lane_stride", k.operands[n].lane_stride);
+  }
+
+  const bool whole_rows = (k.mode == MODE_COLUMN ? k.loops : k.rows) % k.tile_rows == 0;
+  const bool whole_tiles = whole_rows && k.lanes % (k.tile_lanes * k.elements) == 0;
+  text += "\n#define DVM_PLANES(X)";
+  for (int n = 0; n < k.warp_bytes / NARROW_PLANE; ++n) text += " X(" + std::to_string(n) + ")";
+  return text + "\n#define DVM_THREADS " + std::to_string(k.tile_lanes * k.tile_rows) +
+         "\n#define DVM_WHOLE_TILES " + std::to_string(whole_tiles) +
+         "\n#define DVM_WHOLE_RUNS " + std::to_string(k.lanes % k.vector == 0) + "\n";
+}

@@ -22,11 +22,25 @@ enum Handler {
   DVM_DIRECT_OPS(X)
 #undef X
   SQUARE, SPREAD, PUT, WAIT, STOP,
-  NARROW_OP, INT_OP, NARROW_LOAD, NARROW_STORE, INT_STORE, POSITION_LOAD, STRIDED_LOAD,
+  RARE_OP, NARROW_OP, INT_OP, NARROW_LOAD, NARROW_STORE, INT_STORE, POSITION_LOAD, STRIDED_LOAD,
   // Aligned runs of 4 or 8 elements, by bytes to a run.
   LOAD_1_BY_4, LOAD_1_BY_8, LOAD_2_BY_4, LOAD_2_BY_8, LOAD_4_BY_4, LOAD_4_BY_8,
   STORE_BFLOAT16, STORE_FLOAT16, STORE_FLOAT32, STORE_BOOL,
 };
+
+// These share one handler, which calls a function for each element. Compounds are never decoded.
+DVM_INLINE constexpr bool is_rare(int op) {
+  return op == OP_POW_F || op == OP_FLOOR_DIV_F || op == OP_TRUNC_DIV_F || op == OP_REMAINDER_F ||
+         op == OP_SIN_F || op == OP_COS_F || op == OP_EXPM1_F || op == OP_LOG1P_F ||
+         op == OP_MUL_ADD_F || op == OP_MUL_MUL_F || op == OP_SUB_MUL_F;
+}
+
+DVM_INLINE constexpr int words_in(unsigned step) {
+  const int handler = step & 255;
+  if (handler == NARROW_OP || handler == INT_OP) return 3;
+  const bool folds_ints = handler >= OP_FOLD_SUM_I && handler <= OP_FOLD_AMIN_I;
+  return 1 + (handler == RARE_OP || handler == OP_WHERE_F || folds_ints);
+}
 
 // In the argument of a load or store, above the operand's number.
 constexpr unsigned OPERAND_MASK = 31, IS_REUSED = 32, IS_ONCE = 32, IN_RUNS = 64, PLACE_SHIFT = 7;

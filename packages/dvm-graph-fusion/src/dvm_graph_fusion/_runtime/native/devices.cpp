@@ -136,13 +136,11 @@ Fault run_on_cpu(const Kernel& kernel) {
   return torch.parallel_for(0, tiles, kernel.grain, run_range, &job) ? FAULT_MEMORY : job.fault.load();
 }
 
-int launch_on_cuda(const Kernel& kernel, void* function, void* stream) {
-  CudaKernel decoded;
-  decode_for_cuda(kernel, decoded);
-  void* parameters[] = {&decoded};
-  const int warps = (kernel.tile_lanes * kernel.tile_rows + 31) / 32;
-  return cuda.launch_kernel(function, count_tiles(kernel, true), kernel.splits, 1, kernel.tile_lanes,
-                            kernel.tile_rows, 1, warps * decoded.warp_bytes, stream, parameters,
+int launch_on_cuda(const CudaKernel& decoded, Int blocks, void* function, void* stream) {
+  void* parameters[] = {const_cast<CudaKernel*>(&decoded)};
+  const int warps = (decoded.tile_lanes * decoded.tile_rows + 31) / 32;
+  return cuda.launch_kernel(function, blocks, decoded.splits, 1, decoded.tile_lanes,
+                            decoded.tile_rows, 1, warps * decoded.warp_bytes, stream, parameters,
                             nullptr);
 }
 

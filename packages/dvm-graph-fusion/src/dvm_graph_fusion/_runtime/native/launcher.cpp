@@ -5,6 +5,7 @@
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <string_view>
@@ -15,6 +16,7 @@
 namespace {
 
 constexpr size_t MAX_PLANS = 128;
+constexpr int HOT_LAUNCHES = 3;
 
 struct PythonError {};
 
@@ -67,6 +69,11 @@ struct Allocation {
 struct Launch {
   Kernel kernel;
   void* cuda_function;
+
+  // A build for just this kernel, once there is one. These change only under the GIL.
+  mutable int launches = 0;
+  mutable void* specialized = nullptr;
+  mutable std::vector<unsigned> specialized_steps;
 };
 
 struct Plan {
@@ -92,7 +99,7 @@ struct Buffers {
 class Launcher {
  public:
   std::string kinds;  // one letter for each argument: tensor, symbol or number
-  Object make_plan, fall_back, allocate, current_stream;
+  Object make_plan, fall_back, allocate, current_stream, specialize;
   void* cuda_context = nullptr;
   std::unordered_map<std::vector<Int>, std::shared_ptr<const Plan>, KeyHash> plans;
 
@@ -243,15 +250,39 @@ class Launcher {
       }
     }
 
-    int status;
+    if (cuda_context) return run_on_cuda(launch, kernel, stream);
+    Fault status;
     Py_BEGIN_ALLOW_THREADS
-    status = cuda_context ? launch_on_cuda(kernel, launch.cuda_function, stream) : run_on_cpu(kernel);
+    status = run_on_cpu(kernel);
     Py_END_ALLOW_THREADS
     if (!status) return;
-    if (cuda_context) fail(PyExc_RuntimeError, "CUDA error: " + cuda_error_text(status));
     if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
     if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
     fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
+  }
+
+  void run_on_cuda(const Launch& launch, const Kernel& kernel, void* stream) const {
+    CudaKernel decoded;
+    const int words = decode_for_cuda(kernel, decoded);
+    if (specialize.get() != Py_None && !launch.specialized && ++launch.launches >= HOT_LAUNCHES) {
+      const std::string text = specialization(decoded, words);
+      const Object found = own(PyObject_CallFunction(specialize.get(), "is", kernel.elements, text.c_str()));
+      launch.launches = HOT_LAUNCHES;
+      launch.specialized = PyLong_AsVoidPtr(found.get());
+      launch.specialized_steps.assign(decoded.steps, decoded.steps + words);
+    }
+    // An address with another alignment gives other steps.
+    const std::vector<unsigned>& steps = launch.specialized_steps;
+    void* function = launch.cuda_function;
+    if (launch.specialized && std::equal(steps.begin(), steps.end(), decoded.steps, decoded.steps + words)) {
+      function = launch.specialized;
+      decoded.warp_bytes = specialized_warp_bytes(kernel);
+    }
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = launch_on_cuda(decoded, count_tiles(kernel, true), function, stream);
+    Py_END_ALLOW_THREADS
+    if (status) fail(PyExc_RuntimeError, "CUDA error: " + cuda_error_text(status));
   }
 };
 
@@ -265,14 +296,15 @@ Launcher*& launcher_of(PyObject* self) { return reinterpret_cast<LauncherObject*
 PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject*) {
   return guarded([&] {
     const char* kinds;
-    PyObject *make_plan, *fall_back, *allocate, *current_stream = Py_None;
+    PyObject *make_plan, *fall_back, *allocate, *current_stream = Py_None, *specialize = Py_None;
     unsigned long long context = 0;
-    if (!PyArg_ParseTuple(args, "sOOO|OK", &kinds, &make_plan, &fall_back, &allocate,
-                          &current_stream, &context))
+    if (!PyArg_ParseTuple(args, "sOOO|OKO", &kinds, &make_plan, &fall_back, &allocate,
+                          &current_stream, &context, &specialize))
       throw PythonError{};
     if (context) link_cuda();
     std::unique_ptr<Launcher> launcher(new Launcher{
         kinds, borrow(make_plan), borrow(fall_back), borrow(allocate), borrow(current_stream),
+        borrow(specialize),
         reinterpret_cast<void*>(context), {}});
     PyObject* self = checked(PyType_GenericAlloc(type, 0));
     launcher_of(self) = launcher.release();
@@ -321,12 +353,16 @@ PyObject* verify(PyObject*, PyObject* args) {
     PyObject* lengths;
     if (!PyArg_ParseTuple(args, "y#pO!", &bytes, &size, &for_cuda, &PyList_Type, &lengths))
       throw PythonError{};
-    if (size != sizeof(Kernel)) return PyUnicode_FromString("wrong length");
+    if (size != sizeof(Kernel)) fail(PyExc_ValueError, "malformed bytecode: wrong length");
     std::vector<Int> extents;
     for (Py_ssize_t n = 0; n < PyList_Size(lengths); ++n) extents.push_back(as_int(PyList_GetItem(lengths, n)));
     Kernel kernel;
     std::memcpy(&kernel, bytes, size);
-    return PyUnicode_FromString(prepare(kernel, for_cuda, extents).c_str());
+    const std::string problem = prepare(kernel, for_cuda, extents);
+    if (!problem.empty()) fail(PyExc_ValueError, "malformed bytecode: " + problem);
+    CudaKernel decoded;
+    const std::string text = for_cuda ? specialization(decoded, decode_for_cuda(kernel, decoded)) : "";
+    return PyUnicode_FromString(text.c_str());
   });
 }
 
@@ -345,7 +381,7 @@ PyType_Spec launcher_spec = {"dvm_graph_fusion._runtime._native.Launcher", sizeo
 PyMethodDef functions[] = {
     {"link", link_libraries, METH_VARARGS, "Finds torch's functions. Returns the probe tensor's address."},
     {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
-    {"verify", verify, METH_VARARGS, "What is wrong with some bytecode, or an empty string."},
+    {"verify", verify, METH_VARARGS, "Checks bytecode. For CUDA, returns what would specialize it."},
     {}};
 
 PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};

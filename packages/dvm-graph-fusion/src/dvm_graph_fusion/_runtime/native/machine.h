@@ -12,8 +12,12 @@ std::string prepare(Kernel& kernel, bool for_cuda, const std::vector<Int>& exten
 // Tiles (CPU) or blocks (CUDA) for each part of a split.
 Int count_tiles(const Kernel& kernel, bool for_cuda);
 
-// Throws std::invalid_argument for code that the CUDA machine has no steps for.
-void decode_for_cuda(const Kernel& kernel, CudaKernel& decoded);
+// Returns the number of words. Throws std::invalid_argument for code that there are no steps for.
+int decode_for_cuda(const Kernel& kernel, CudaKernel& decoded);
+
+// The definitions that make cuda_machine.cu into a build for just these steps. They hold no size.
+std::string specialization(const CudaKernel& decoded, int step_count);
+int specialized_warp_bytes(const Frame& kernel);
 
 enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_MEMORY };
 

@@ -74,6 +74,15 @@ def test_an_addition_after_a_packed_linear(addend):
     assert after["_linear_pointwise"] == after["add"] == 1
 
 
+@pytest.mark.parametrize(("then", "reshapes"), [(torch.add, 2), (torch.mul, 0)])
+def test_a_bfloat16_residual_is_kept_out_of_the_packed_linear(then, reshapes):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 kernels for this processor")
+    net = Net(lambda m, x: then(m.a(x), x), a=nn.Linear(4, 4)).bfloat16()
+    after = freeze(net, torch.randn(2, 3, 4).bfloat16(), tolerance=2e-2, pack=True).after
+    assert (after["_linear_pointwise"], after["reshape"]) == (1, reshapes)
+
+
 def test_stock_folds_never_run_even_once_registered():
     stock.lazy_init()
     net = Net(lambda m, x: (x @ m.v * 2.0, x @ m.w), v=torch.randn(4, 4), w=torch.randn(4, 4))

@@ -35,6 +35,9 @@ def triton(monkeypatch):
             return ask(*args)
 
     monkeypatch.setattr(scheduler.Scheduler, "create_backend", create_backend)
+    # For a GPU, Inductor would merge loops later than its C++ generator expects.
+    with config.patch(loop_ordering_after_fusion=False):
+        yield
 
 
 @pytest.fixture

@@ -66,7 +66,8 @@ def test_npu_is_a_gpu_with_triton_everywhere():
 
 def test_tensor_descriptors_are_those_of_triton_ascend():
     assert torch.utils._triton.has_triton_experimental_host_tma()
-    assert not torch.utils._triton.has_triton_stable_tma_api()
+    assert torch.utils._triton.has_triton_stable_tma_api()
+    assert not torch.utils._triton.has_triton_tensor_descriptor_host_tma()
 
 
 def test_triton_templates_follow_max_autotune_gemm_too():
@@ -143,6 +144,7 @@ def test_switching_off_leaves_torch_npus_patches_and_none_of_ours():
     assert scheduler.has_triton is torch_npu.utils._dynamo.has_triton
     assert utils.GPU_TYPES.count("npu") == 1
     assert not refuses_a_scalar_read()
+    assert not torch.utils._triton.has_triton_stable_tma_api()
     assert launches_forward_and_backward(dynamic=False)
 
 

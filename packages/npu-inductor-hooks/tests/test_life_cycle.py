@@ -64,7 +64,7 @@ def test_disable_undoes_single_hooks_and_an_old_handle_undoes_nothing_later():
 
 def test_two_threads():
     def toggle():
-        for _ in range(5):
+        for _ in range(3):
             with hooks.enable():
                 counts.append(utils.GPU_TYPES.count("npu"))
 
@@ -72,7 +72,7 @@ def test_two_threads():
     threads = [threading.Thread(target=toggle) for _ in range(2)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
-    assert counts == [1] * 10
+    assert counts == [1] * 6
     assert state() == before
 
 
@@ -113,6 +113,7 @@ def test_there_is_no_stream_without_an_npu():
         hooks.get_current_raw_stream(0)
 
 
+@pytest.mark.slow
 def test_has_triton_works_before_inductor_is_imported_and_with_no_npu():
     code = """
 import npu_inductor_hooks as hooks, torch

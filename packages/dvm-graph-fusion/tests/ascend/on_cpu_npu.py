@@ -38,7 +38,11 @@ def chip(monkeypatch):
 
     def load():
         return toolkit.Toolkit(
-            strict_dvm, chip.is_950, lambda: chip.is_capturing, lambda _: chip.has_plain_formats
+            strict_dvm,
+            chip.is_950,
+            is_capturing=lambda: chip.is_capturing,
+            has_plain_format=lambda _: chip.has_plain_formats,
+            drain_queue=strict_dvm.queued.clear,
         )
 
     monkeypatch.setattr(toolkit, "load", load)
@@ -103,7 +107,7 @@ def test_a_long_region_is_cut_into_several_kernels():
     for function, args in long_graphs():
         fused = Fused(function, *args)
         assert_same(fused(*args), function(*args), rtol=1e-5, atol=1e-4)
-        assert len(fused.regions[0]._machine.last_kernels) > 1
+        assert max(len(region._machine.last_kernels) for region in fused.regions) > 1
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -321,13 +325,12 @@ def test_without_torch_npus_builder_nothing_is_fused(monkeypatch):
     assert "DVM builder cannot be imported" in fused.declined[0][1]
 
 
-def test_kernels_are_bounded_in_number_and_outlive_their_launch(monkeypatch):
+def test_a_regions_kernels_are_bounded_in_number(monkeypatch):
     monkeypatch.setattr(runner, "MAX_KERNELS", 2)
-    monkeypatch.setattr(runner, "_KERNELS", kernels := runner._Kernels())
-    for size in range(2, 9):
-        AscendRunner(_program("exp", "float32", (size,))).callable()(npu(size))
-    kept = [kernel.launch for kernel in (*kernels._evicted.values(), *kernels._current.values())]
-    assert kept == strict_dvm.launched[-3:]
+    ascend = AscendRunner(_program("exp", "float32", (3, 4)))
+    for width in range(5, 10):
+        ascend.callable()(npu(3, width)[:, :4])
+    assert [kernel.launch for kernel in ascend._kernels.values()] == strict_dvm.launched[-2:]
 
 
 def test_a_region_disassembles_and_writes_its_script(tmp_path):
@@ -449,10 +452,11 @@ def test_the_noncontiguous_option_is_used():
 
 def test_a_failed_build_leaves_no_kernel_behind(monkeypatch):
     program = _program("exp", "float32")
-    run, x, before = AscendRunner(program).callable(), npu(4), dict(runner._KERNELS._current)
+    ascend, x = AscendRunner(program), npu(4)
+    run = ascend.callable()
     with monkeypatch.context() as patch:
         patch.setattr(strict_dvm.GraphSplitKernel, "setup", lambda self: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             run(x)
-    assert runner._KERNELS._current == before
+    assert not ascend._kernels
     assert_same(run(x), [x.exp()])

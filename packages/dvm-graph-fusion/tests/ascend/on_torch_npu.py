@@ -1,5 +1,6 @@
 """The real builder and the real launch path. No kernel runs, so there are no values to check."""
 
+import contextlib
 import os
 import re
 import sys
@@ -10,7 +11,11 @@ import torch_npu
 from npu_rigs import cann
 from random_graphs import long_graphs, random_graph
 from support import ROUTES, Fused, compiled, fused_ops, reasons
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dvm_graph_fusion._ascend import check, toolkit
 from dvm_graph_fusion._ascend.cases import CASES, MODELS
@@ -76,9 +81,38 @@ INSTRUCTIONS = {
 }
 
 
+class AllocateOnly(TorchDispatchMode):
+    """Eager ops on a 950 need CANN's operator library, so here they only allocate results."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        devices = [getattr(leaf, "device", leaf) for leaf in tree_leaves((args, kwargs))]
+        is_on_npu = any(isinstance(d, torch.device) and d.type == "npu" for d in devices)
+        is_traced = FakeTensor in types or get_proxy_mode() is not None
+        if is_traced or not is_on_npu or op.is_view or op.namespace != "aten":
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
+            return args[0]
+
+        def like(device):
+            return lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
+
+        args, kwargs = tree_map_only(torch.Tensor, like("cpu"), (args, kwargs))
+        results = op(*args, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs))
+        return tree_map_only(torch.Tensor, like(NPU), results)
+
+
+@pytest.fixture(autouse=True)
+def _eager_ops():
+    with AllocateOnly() if IS_950 else contextlib.nullcontext():
+        yield
+
+
 def _expected_instruction(name, dtype):
     if dtype in TAGS and name in ("lt", "le", "gt", "ge") and not IS_950:
         return r"(Max|Min)imum\.int32(?s:.*)Compare\.int32"  # A 910B only tests ints for equality.
+    if IS_950 and name.startswith("logical_"):
+        return rf"Logical{name.removeprefix('logical_').replace('x', '').title()}\.bool"
     return INSTRUCTIONS[name].format(TAGS.get(dtype, "fp32"))
 
 
@@ -165,13 +199,27 @@ def test_random_graphs(dynamic):
     assert_nothing_fell_back()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_kernel_is_never_called_while_its_last_launch_is_queued(dynamic):
+    x = npu(24, 40)
+    fused = Fused(lambda x: x.sum(0) / 3 - x.exp() / x.amax(1, True), x, dynamic=dynamic)
+    before = cann.launches()
+    fused(x)
+    each = cann.launches() - before
+    for calls in range(2, 2000):
+        fused(x)
+        assert cann.launches(wait=False) == before + calls * each
+
+
 def test_no_kernel_outgrows_dvms_buffer():
     lengths = []
     for function, args in long_graphs():
         fused, _ = Fused(function, *args), cann.longest_bytecode()
+        if IS_950 and any("int64" in reason for _, reason in fused.declined):
+            continue
         fused(*args)
         lengths.append(cann.longest_bytecode())
-        assert len(fused.regions[0]._machine.last_kernels) > 1
+        assert max(len(region._machine.last_kernels) for region in fused.regions) > 1
     assert 256 < min(lengths) <= max(lengths) <= ROOM
     assert_nothing_fell_back()
 

@@ -103,6 +103,11 @@ def long_graphs():
     yield _shares, [torch.randn(64, 500).to("npu") for _ in range(85)]
     yield _shares, tensors(torch.float32, 70)
     yield _repeated(lambda x, y, n: (n - x).sigmoid(), 120), tensors(torch.float32, 2)
+    yield _repeated(lambda x, y, n: (3 / x).round().sqrt().log().floor()), tensors(torch.float32, 2)
+    yield (
+        _repeated(lambda x, y, n: (x / y).maximum(y).ceil() * y, 120),
+        tensors(torch.float32, 1) * 2,
+    )
     yield _repeated(lambda x, y, n: x.abs() ** y.sigmoid() + 1), tensors(torch.float32, 4)
     yield _repeated(lambda x, y, n: (x * y).half().float().clamp(-1, 1)), tensors(torch.float32, 9)
     yield _repeated(lambda x, y, n: x + y - x.mean((0, 2, 4), True)), tensors(torch.float32, 4)

@@ -32,6 +32,7 @@ DataType = types.SimpleNamespace(**{str(d)[6:]: d for d in (*NUMERIC, *HALVES, t
 chip = types.SimpleNamespace(is_950=False, is_capturing=False)
 launched = []
 """The kernel of each launch."""
+queued = set()
 
 
 class BuilderError(AssertionError):
@@ -209,6 +210,8 @@ class GraphSplitKernel:
         for step in self.steps:
             step.value = step.compute()
             _need(step.value.dtype == step.dtype and step.value.numel(), "an unexpected result")
+        _need(self not in queued, "a launch while the last one may still be queued")
+        queued.add(self)
         launched.append(self)
         results = [
             torch.empty(x.value.shape, dtype=x.dtype, device="npu").copy_(x.value)

@@ -26,7 +26,7 @@ def test_real_torch_npu_as_an_ascend_910b():
 @pytest.mark.slow
 def test_real_torch_npu_as_an_ascend_950():
     env = npu_rigs.torch_npu_environment(STAND_IN_SOC="Ascend950PR_9589")
-    npu_rigs.run_tests(env, HERE / "on_torch_npu.py", "-k", "every_op")
+    npu_rigs.run_tests(env, HERE / "on_torch_npu.py", "-k", "every_op or outgrows")
 
 
 def test_the_check_says_when_there_is_no_torch_npu(monkeypatch, capsys):

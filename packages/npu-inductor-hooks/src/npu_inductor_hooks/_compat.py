@@ -34,25 +34,23 @@ def device_supports_tma() -> Target:
     return Target(TRITON_UTILS, name)
 
 
-def holders(name: str) -> Iterator[tuple[ModuleType, Any]]:
-    """Each loaded module of torch or torch_npu that has a function ``name``, and the function."""
+def holders(*names: str) -> Iterator[tuple[ModuleType, Any]]:
+    """Each function with one of these names in a module of torch or torch_npu, and the module."""
     for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(("torch.", "torch_npu.")) and issubclass(
-            type(module), ModuleType
-        ):
+        is_torchs = module_name.startswith(("torch.", "torch_npu."))
+        if is_torchs and issubclass(type(module), ModuleType):
             # Going round getattr keeps lazy modules from importing anything.
-            function = object.__getattribute__(module, "__dict__").get(name)
-            if callable(function):
-                yield module, function
+            contents = object.__getattribute__(module, "__dict__")
+            for name in contents.keys() & names:
+                if callable(contents[name]):
+                    yield module, contents[name]
 
 
 def memoised_answers() -> Iterator[Any]:
     """The cached functions whose answers the hooks change, directly or not."""
-    triton_utils = vars(require(TRITON_UTILS))
-    names = [name for name in triton_utils if name.startswith(("has_triton", "_device_supports"))]
-    for name in (*names, "get_gpu_type"):
-        if name != "has_triton_package":
-            yield from (function for _, function in holders(name))
+    prefixes = ("has_triton", "_device_supports")
+    names = {name for name in vars(require(TRITON_UTILS)) if name.startswith(prefixes)}
+    return (function for _, function in holders("get_gpu_type", *names - {"has_triton_package"}))
 
 
 def has_triton_package() -> bool:

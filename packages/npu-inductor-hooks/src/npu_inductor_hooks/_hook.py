@@ -53,9 +53,7 @@ class Hook:
         return self._patches is not None
 
     def enable(self) -> Handle:
-        handle = self._switch.enable(None)
-        refresh()
-        return handle
+        return self._switch.enable(None)
 
     def disable(self) -> None:
         self._switch.disable()
@@ -71,6 +69,7 @@ class Hook:
         with _lock:
             self._patches = ExitStack()
             self.apply(self._patches)
+            _forget_answers()
         LEDGER.applied(self.name, "switched on")
 
     def _remove(self) -> None:

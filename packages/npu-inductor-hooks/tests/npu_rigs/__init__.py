@@ -28,18 +28,31 @@ def environment(**settings):
         "PYTHONPATH": os.pathsep.join(path),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_VEC_ISA_OK": "0",  # Scalar C++ kernels compile much sooner.
         **settings,
     }
 
 
 def torch_npu_environment(**settings):
     require_torch_npu()
-    return environment(LD_LIBRARY_PATH=cann.build(), **settings)
+    env = environment(LD_LIBRARY_PATH=cann.build(), **settings)
+    env.pop("TORCHINDUCTOR_CACHE_DIR", None)  # Each child must really compile.
+    return env
 
 
 def run_tests(env, *arguments):
     """Passes if a child pytest runs at least one test, and none fails."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--show-capture=stdout",
+        "--tb=short",
+        *map(str, arguments),
+    ]
     done = subprocess.run(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

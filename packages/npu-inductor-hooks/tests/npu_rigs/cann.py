@@ -59,16 +59,17 @@ def build():
     return _built().name
 
 
-def _read(counter):
+def _read(counter, wait=True):
     import torch
 
-    torch.npu.synchronize()
+    if wait:
+        torch.npu.synchronize()
     return ctypes.CDLL("libascendcl.so")[counter]()
 
 
-def launches():
-    """How many kernels this process has launched."""
-    return _read("stand_in_launches")
+def launches(wait=True):
+    """How many kernels this process has launched, after those that are queued if it waits."""
+    return _read("stand_in_launches", wait)
 
 
 def longest_bytecode():

@@ -92,8 +92,8 @@ def _reductions() -> Iterator[Case]:
     yield Case("sum_of_all", lambda x: x.sum(), shapes=((300, 500),), positive=True)
     yield Case("amax", lambda x: x.amax(1))
     yield Case("amin", lambda x: x.amin(1))
-    yield Case("softmax", lambda x: x.softmax(-1))
-    yield Case("layer_norm", lambda x: functional.layer_norm(x, (COLUMNS,)))
+    yield Case("softmax", lambda x: torch._softmax(x, -1, False))
+    yield Case("layer_norm", lambda x: torch.native_layer_norm(x, (COLUMNS,), None, None, 1e-5)[0])
 
 
 def _products() -> Iterator[Case]:

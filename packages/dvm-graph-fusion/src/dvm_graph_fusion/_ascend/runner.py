@@ -1,6 +1,6 @@
 """Runs a program on an NPU: in DVM kernels where the rules allow, and op by op otherwise."""
 
-import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,29 +17,7 @@ from .emitter import Kernel, emit
 from .plan import Load, Plan
 from .simplify import fold_batches
 
-MAX_KERNELS = 4096
-
-
-class _Kernels:
-    """torch_npu queues a bare pointer to a kernel, so a kernel must outlive its last launch.
-
-    They are therefore kept here and not by their runners, and one that is evicted is freed only
-    after as many again have been built and launched.
-    """
-
-    def __init__(self) -> None:
-        self._current: dict[Hashable, Kernel] = {}
-        self._evicted: dict[Hashable, Kernel] = {}
-
-    def get(self, key: Hashable, build: Callable[[], Kernel]) -> Kernel:
-        if (kernel := self._current.get(key)) is None:
-            if len(self._current) >= MAX_KERNELS:
-                self._evicted, self._current = self._current, {}
-            kernel = self._current.setdefault(key, build())
-        return kernel
-
-
-_KERNELS = _Kernels()
+MAX_KERNELS = 256
 
 
 class AscendRunner:
@@ -53,13 +31,13 @@ class AscendRunner:
         self._adds_up = any(value.op in ("sum", "matmul") for value in program.values)
         self._plan: Plan | str | None = None
         """Or why there is none."""
+        self._kernels: dict[Hashable, Kernel] = {}
+        self._lock = threading.Lock()
 
     def callable(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         return self._run
 
     def disassemble(self) -> list[str]:
-        # The bytecode is made by the thread that launches it.
-        torch.get_device_module(self._device).synchronize(self._device)
         return [kernel.launch.das() for kernel in self.last_kernels]
 
     def _run(self, *args: Any) -> tuple[torch.Tensor, ...]:
@@ -75,7 +53,11 @@ class AscendRunner:
             self.last_kernels = []
             LEDGER.declined(self.program.name, f"ran op by op: {reason}")
             return interpret(self._folded, args)
-        with torch.no_grad(), torch.get_device_module(self._device).device(self._device):
+        with (
+            self._lock,
+            torch.no_grad(),
+            torch.get_device_module(self._device).device(self._device),
+        ):
             return self._launch(tools, plan, args)
 
     def _check_arguments(self, args: Sequence[Any]) -> None:
@@ -122,12 +104,17 @@ class AscendRunner:
                 tensor.stride() if is_static and load == Load.STRIDED else load
                 for tensor, load in inputs
             )
-            build = functools.partial(emit, tools.dvm, plan, stage, inputs, fixed_args)
-            kernel = _KERNELS.get((plan, number, loads, numbers), build)
+            if (kernel := self._kernels.get(key := (number, loads, numbers))) is None:
+                kernel = self._kernels[key] = emit(tools.dvm, plan, stage, inputs, fixed_args)
+                if len(self._kernels) > MAX_KERNELS:
+                    del self._kernels[next(iter(self._kernels))]
             kernels.append(kernel)
             results = kernel.launch(
                 *(t for t, _ in inputs), *(read(args) for read in kernel.numbers)
             )
+            # Another thread now makes the bytecode, through bare pointers to the kernel and to
+            # its tensors' sizes. Calling the kernel again before it has finished can crash.
+            tools.drain_queue()
             tensors = [results] if isinstance(results, torch.Tensor) else results
             for position, tensor in zip(stage.stored, tensors, strict=True):
                 stored[position].append(tensor)

@@ -22,6 +22,8 @@ class Toolkit:
     is_950: bool
     is_capturing: Callable[[], bool]
     has_plain_format: Callable[[torch.Tensor], bool]
+    drain_queue: Callable[[], object]
+    """Waits until torch_npu's launching thread has handed everything over, not for the device."""
 
 
 @functools.cache
@@ -43,4 +45,5 @@ def load() -> Toolkit:
         is_950=chip >= _ASCEND_950,
         is_capturing=torch_npu.npu.is_current_stream_capturing,
         has_plain_format=lambda tensor: torch_npu.get_npu_format(tensor) in _PLAIN_FORMATS,
+        drain_queue=lambda: torch_npu.npu.current_stream().npu_stream,
     )

@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_leaves
 
 Row = dict[str, Any]
 
-SPECIALIZED = "specialized"
+INTERPRETER = "interpreter"
+"""dvm with ``specialize=False``."""
 
 
 def hardware(device: str) -> str:
@@ -37,20 +38,20 @@ def float_dtype(device: str) -> torch.dtype:
 
 
 def with_backend(function: Callable[..., Any], backend: str, **options: Any) -> Callable[..., Any]:
-    if backend == SPECIALIZED:
-        return torch.compile(function, backend="dvm", options={"specialize": True}, **options)
+    if backend == INTERPRETER:
+        return torch.compile(function, backend="dvm", options={"specialize": False}, **options)
     return function if backend == "eager" else torch.compile(function, backend=backend, **options)
 
 
 def contenders(device: str) -> tuple[str, ...]:
-    return "aot_eager", "inductor", "dvm", *[SPECIALIZED] * (device == "cuda")
+    return "aot_eager", "inductor", "dvm", *[INTERPRETER] * (device == "cuda")
 
 
 def heat(call: Callable[[], Any]) -> None:
     """Runs something until its kernels are hot and their specialized builds are in use."""
     from dvm_graph_fusion._runtime import cuda
 
-    for _ in range(3):
+    for _ in range(8):
         call()
     builds = cuda.load(torch.device("cuda", torch.cuda.current_device())).builds
     wait(build for build in builds.values() if isinstance(build, Future))
@@ -58,7 +59,7 @@ def heat(call: Callable[[], Any]) -> None:
 
 
 def ratios(times: Mapping[str, float]) -> Row:
-    names = {"dvm": "speed vs Inductor", SPECIALIZED: "specialized vs Inductor"}
+    names = {"dvm": "speed vs Inductor", INTERPRETER: "interpreter vs Inductor"}
     return {name: times["inductor"] / times[key] for key, name in names.items() if key in times}
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from harness import (
-    SPECIALIZED,
     Row,
     Worker,
     check,
@@ -135,8 +134,8 @@ class Bench:
             for backend in ("eager", *contenders(self.device))
         }
         expected = function(*inputs())
-        if SPECIALIZED in runs:
-            heat(functools.partial(runs[SPECIALIZED], *inputs()))
+        if self.device == "cuda":
+            heat(functools.partial(runs["dvm"], *inputs()))
         for backend, run in runs.items():
             check(f"{name} with {backend}", run(*inputs()), expected, self.device)
         self.compiled[name, size] = runs

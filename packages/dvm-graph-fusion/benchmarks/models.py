@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from harness import (
-    SPECIALIZED,
+    INTERPRETER,
     Row,
     Worker,
     check,
@@ -106,9 +106,10 @@ class Bench:
         self.release()
         return elapsed
 
-    def specialize(self) -> None:
-        self.forwards[SPECIALIZED] = with_backend(self.forward, SPECIALIZED)
-        heat(functools.partial(self.step, SPECIALIZED))
+    def heat(self) -> None:
+        self.forwards[INTERPRETER] = with_backend(self.forward, INTERPRETER)
+        self.step(INTERPRETER)
+        heat(functools.partial(self.step, "dvm"))
         self.release()
 
     def check(self, backend: str) -> None:
@@ -166,11 +167,7 @@ def run(device: str, cases: Sequence[str], jobs: int, cache: Path) -> Iterator[R
             batch = cases[start : start + jobs]
             workers, cold = first_calls(batch, COMPILERS)
             if device == "cuda":
-                list(
-                    pool.map(
-                        lambda w: w.call("specialize"), [workers[case, "dvm"] for case in batch]
-                    )
-                )
+                list(pool.map(lambda w: w.call("heat"), [workers[case, "dvm"] for case in batch]))
             rows = [
                 _measure(case, {b: workers[case, b] for b in COMPILERS}, device) for case in batch
             ]
@@ -186,8 +183,8 @@ def run(device: str, cases: Sequence[str], jobs: int, cache: Path) -> Iterator[R
 def _measure(case: str, workers: dict[str, Worker], device: str) -> Row:
     owners = {"eager": workers["aot_eager"], **workers}
     if device == "cuda":
-        owners[SPECIALIZED] = workers["dvm"]
-    for backend in owners.keys() & {"dvm", SPECIALIZED}:
+        owners[INTERPRETER] = workers["dvm"]
+    for backend in owners.keys() & {"dvm", INTERPRETER}:
         workers["dvm"].call("check", backend)
     workers["dvm"].call("release")
     timers = {name: functools.partial(w.call, "time_step", name) for name, w in owners.items()}

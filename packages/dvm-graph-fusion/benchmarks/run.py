@@ -19,7 +19,7 @@ SUITES: dict[str, tuple[Any, Any]] = {
     "models": (models.run, models.CASES),
     "overheads": (overheads.run, ["overheads"]),
 }
-RATIOS = ("speed vs Inductor", "specialized vs Inductor", "times sooner", "memory vs Inductor")
+RATIOS = ("speed vs Inductor", "interpreter vs Inductor", "times sooner", "memory vs Inductor")
 
 
 def report(results: dict[str, Any]) -> str:

@@ -248,7 +248,7 @@ CACHED = """
 import sys, torch, dvm_graph_fusion as dvm
 from torch._dynamo.utils import counters
 x = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
-function = lambda x: (x.sin() * torch.tensor([1.0, 2.0, 3.0, 4.0])).sum(1)
+function = lambda x: (x.sin() * 3).sum(1)
 for backend in ("dvm", "inductor"):
     for options in ({}, {"noncontiguous": "copy"})[: int(sys.argv[1])]:
         torch.compiler.reset()

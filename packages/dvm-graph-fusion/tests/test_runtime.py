@@ -224,10 +224,10 @@ def test_specialized_kernels_give_the_interpreters_bits(shape, dtype):
 
     args = [sample(size, dtype, "cuda") for size in (shape, shape[1:])]
     args.append(torch.randint(shape[1], shape[:1], device="cuda"))
-    expected, hot = Fused(function, *args)(*args), Fused(function, *args, specialize=True)
+    expected, hot = Fused(function, *args, specialize=False)(*args), Fused(function, *args)
     machines = cuda.load(args[0].device)
     machines.builds.clear()
-    for _ in range(5):
+    for _ in range(10):
         results = hot(*args)
         assert all(map(torch.equal, results, expected))
         wait(build for build in machines.builds.values() if isinstance(build, Future))

@@ -88,6 +88,7 @@ def compile_with_aot_autograd(
     inputs: Any,
     compilers: Mapping[str, Callable[..., Any]],
     cache_tag: str,
+    for_cuda_graphs: bool,
 ) -> Any:
     """Traces forward and backward. The compilers' results go into AOTAutograd's own cache."""
     aot_autograd = require("torch._dynamo.backends.common", "aot_autograd")
@@ -98,7 +99,7 @@ def compile_with_aot_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with _bundled_cache(cache_tag):
+    with _settings(cache_tag, for_cuda_graphs):
         return backend(graph, inputs)
 
 
@@ -109,10 +110,13 @@ def cache_bypass(reason: str) -> Exception:
 
 
 @contextlib.contextmanager
-def _bundled_cache(tag: str) -> Iterator[None]:
+def _settings(tag: str, for_cuda_graphs: bool) -> Iterator[None]:
     functorch = require("torch._functorch.config")
     # An entry is saved when its backward graph is compiled, which must be while this holds.
     settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    if not for_cuda_graphs:
+        # Checkpointed random ops would get generators of their own, and other numbers than eager.
+        settings["graphsafe_rng_functionalization"] = False
     tag = f"{torch.compiler.config.cache_key_tag}:{tag}"
     with functorch.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         yield

@@ -16,7 +16,7 @@ class Options:
     """Fuse only the first so many regions of each graph."""
     noncontiguous: str = "fuse"
     """``"fuse"`` reads strided inputs where they are; ``"copy"`` makes them contiguous first."""
-    specialize: bool = False
+    specialize: bool = True
     """Compile hot CUDA kernels in the background. They give the same bits as the interpreter."""
 
     def __post_init__(self) -> None:

@@ -68,6 +68,11 @@ class Call:
             is_foreign = value.device != self.builder.device or value.dtype == "float64"
             if not (is_host_scalar and is_foreign):
                 return None
+            # Dynamo passes a float as a float64 tensor and casts it, which a launch does anyway.
+            if str(node.target) == "prims.convert_element_type.default":
+                (source,) = node.all_input_nodes
+                if (self.dtype_of(source), value.dtype) == ("float64", "float32"):
+                    return self._number(source, dtype)
             if value.dtype not in (*ITEM_SIZES, "float64"):
                 raise DeclinedError(f"dtype {value.dtype}")
             is_float = value.dtype in (*FLOATS, "float64")

@@ -75,12 +75,13 @@ class Backend:
         check_choice("mode", mode, MODES)
         enabled = vars(SWITCH.options) if SWITCH.options else {}
         chosen = parse_options(Options, {**enabled, **(options or {})})
+        use_cudagraphs = mode == "reduce-overhead"
         native()
         for device in {value.device for value in inputs if isinstance(value, torch.Tensor)}:
             cuda.prefetch(device)
 
         def compile_graph(role: str, graph: torch.fx.GraphModule, _: Any) -> CompiledGraph:
-            return CompiledGraph(graph, chosen, role, use_cudagraphs=mode == "reduce-overhead")
+            return CompiledGraph(graph, chosen, role, use_cudagraphs)
 
         compilers = {
             "fw_compiler": functools.partial(compile_graph, "forward"),
@@ -88,7 +89,7 @@ class Backend:
             "inference_compiler": functools.partial(compile_graph, "inference"),
         }
         tag = f"dvm:{package_digest()}:{mode}:{chosen!r}"
-        return _compat.compile_with_aot_autograd(module, inputs, compilers, tag)
+        return _compat.compile_with_aot_autograd(module, inputs, compilers, tag, use_cudagraphs)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

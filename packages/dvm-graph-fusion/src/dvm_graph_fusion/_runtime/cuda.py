@@ -55,13 +55,13 @@ class CudaMachines:
         self.builds: dict[tuple[int, str], Future[bytes] | int] = {}
         self._builders = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4), "dvm-nvrtc")
 
-    def specialize(self, elements: int, definitions: str) -> int:
-        """A hot kernel's own build; or 0, while it is not ready. This never waits for it."""
+    def specialize(self, elements: int, definitions: str, waits: bool) -> int:
+        """A hot kernel's own build; or 0, while it is not ready."""
         key = elements, definitions
         if key not in self.builds and len(self.builds) < MAX_SPECIALIZED:
             self.builds[key] = self._builders.submit(self._build, *key)
         build = self.builds.get(key, 0)
-        if isinstance(build, Future) and build.done():
+        if isinstance(build, Future) and (waits or build.done()):
             try:
                 build = self._load(build.result())
             except RuntimeError as error:

@@ -29,6 +29,7 @@ struct {
   int (*get_context)(void**);
   int (*push_context)(void*);
   int (*pop_context)(void**);
+  int (*capture_status)(void*, int*);
   int (*error_text)(int, const char**);
 } cuda;
 
@@ -79,6 +80,7 @@ void link_cuda() {
   find(library, "cuCtxGetCurrent", cuda.get_context);
   find(library, "cuCtxPushCurrent_v2", cuda.push_context);
   find(library, "cuCtxPopCurrent_v2", cuda.pop_context);
+  find(library, "cuStreamIsCapturing", cuda.capture_status);
   find(library, "cuGetErrorString", cuda.error_text);
 }
 
@@ -142,6 +144,11 @@ int launch_on_cuda(const CudaKernel& decoded, Int blocks, void* function, void* 
   return cuda.launch_kernel(function, blocks, decoded.splits, 1, decoded.tile_lanes,
                             decoded.tile_rows, 1, warps * decoded.warp_bytes, stream, parameters,
                             nullptr);
+}
+
+bool is_capturing(void* stream) {
+  int status = 0;
+  return cuda.capture_status(stream, &status) == 0 && status != 0;
 }
 
 std::string cuda_error_text(int status) {

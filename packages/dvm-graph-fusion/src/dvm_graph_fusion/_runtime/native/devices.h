@@ -20,6 +20,7 @@ bool select_cpu_machine(const std::string& name);
 Fault run_on_cpu(const Kernel& kernel);
 
 int launch_on_cuda(const CudaKernel& decoded, Int blocks, void* function, void* stream);
+bool is_capturing(void* stream);
 std::string cuda_error_text(int status);
 
 // Makes a context current while it lives. A new thread has none, and it may be another device's.

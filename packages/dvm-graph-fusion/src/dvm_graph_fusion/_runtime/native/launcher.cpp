@@ -16,7 +16,7 @@
 namespace {
 
 constexpr size_t MAX_PLANS = 128;
-constexpr int HOT_LAUNCHES = 3;
+constexpr int HOT_LAUNCHES = 8;
 
 struct PythonError {};
 
@@ -264,9 +264,13 @@ class Launcher {
   void run_on_cuda(const Launch& launch, const Kernel& kernel, void* stream) const {
     CudaKernel decoded;
     const int words = decode_for_cuda(kernel, decoded);
-    if (specialize.get() != Py_None && !launch.specialized && ++launch.launches >= HOT_LAUNCHES) {
+    // A CUDA graph keeps whichever build it captures, so that is worth waiting for.
+    const bool may_improve = specialize.get() != Py_None && !launch.specialized;
+    const int waits = may_improve && is_capturing(stream);
+    if (waits || (may_improve && ++launch.launches >= HOT_LAUNCHES)) {
       const std::string text = specialization(decoded, words);
-      const Object found = own(PyObject_CallFunction(specialize.get(), "is", kernel.elements, text.c_str()));
+      const Object found =
+          own(PyObject_CallFunction(specialize.get(), "isi", kernel.elements, text.c_str(), waits));
       launch.launches = HOT_LAUNCHES;
       launch.specialized = PyLong_AsVoidPtr(found.get());
       launch.specialized_steps.assign(decoded.steps, decoded.steps + words);

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -39,13 +40,23 @@ def use_everyday_environment(session: nox.Session) -> None:
 
 def run_suites(session: nox.Session, *options: str) -> None:
     """Each suite has a process of its own, as their helper modules share names."""
-    suites = session.posargs or [Path("packages/_shared"), *PACKAGES, Path("tests-integration")]
-    failed = []
-    for suite in suites:
-        try:
-            session.run("pytest", "--quiet", *options, suite)
-        except nox.command.CommandFailed:
-            failed.append(str(suite))
+    suites = session.posargs or [*PACKAGES, Path("packages/_shared"), Path("tests-integration")]
+
+    def passes(suite: str | Path) -> bool:
+        finished = subprocess.run(
+            ["pytest", "--quiet", "-p", "no:cacheprovider", *options, suite],
+            env={**os.environ, "PATH": str(session.env["PATH"]), "OMP_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        print(f"\n{suite}\n{finished.stdout}", flush=True)
+        return finished.returncode == 0
+
+    session.log(f"Running {len(suites)} suites; each prints when it is done.")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        outcomes = list(pool.map(passes, suites))
+    failed = [str(suite) for suite, passed in zip(suites, outcomes, strict=True) if not passed]
     if failed:
         session.error(f"tests failed in {', '.join(failed)}")
 

@@ -8,14 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import kernels
 import models
 import overheads
+import single_kernels
 import torch
 from harness import hardware, table
 
 SUITES: dict[str, tuple[Any, Any]] = {
-    "kernels": (kernels.run, kernels.KERNELS),
+    "kernels": (single_kernels.run, single_kernels.KERNELS),
     "models": (models.run, models.CASES),
     "overheads": (overheads.run, ["overheads"]),
 }

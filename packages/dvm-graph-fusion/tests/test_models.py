@@ -75,7 +75,6 @@ def test_forward_and_backward_match_eager(name, route, dynamic, device, monkeypa
         torch.testing.assert_close(step(run, inputs), step(forward, inputs))
         # On CUDA, PyTorch's own convolution and attention guard on sizes.
         assert device == "cuda" or not any(guard_failures.values())
-        print(dict(guard_failures))
     assert {"add", "sum"} <= fused_ops()
 
 

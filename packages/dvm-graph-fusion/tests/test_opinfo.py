@@ -7,10 +7,14 @@ import math
 import pytest
 import torch
 from support import DEVICES, DTYPES, Fused
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import dvm_graph_fusion as dvm
+
+pytest.importorskip("expecttest")  # the database needs it
+from torch.testing._internal.common_methods_invocations import op_db
+
+pytestmark = pytest.mark.slow
 
 NAMES = """
 add sub rsub mul div true_divide floor_divide remainder pow __rpow__ square eq ne lt le gt ge
@@ -48,9 +52,11 @@ EXCEPTIONS = (
     "a result that is not dense",
     "a product that is not in one float dtype",
     "an alpha of zero",
-    "the product could overflow float16",
+    "a scaled 16-bit product",
     "its region would have no tensor input",
 )
+# Given an infinity, eager's running mean and folded weights give NaN where the formula does not.
+INFINITY_FOR_NAN = ("var_mean", "native_layer_norm", "nn.functional.group_norm")
 QUICK_SAMPLES = 3
 
 
@@ -141,6 +147,8 @@ def run_sample(op, call):
 
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), call
         good = is_acceptable(ours, eager, precise)
+        if op.name in INFINITY_FOR_NAN:
+            good |= eager.isnan() & ours.isinf()
         assert good.all(), f"{ours[~good][:5]} for {eager[~good][:5]} from {call}"
 
     for name, reason in fused.declined:

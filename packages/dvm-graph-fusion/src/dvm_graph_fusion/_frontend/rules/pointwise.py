@@ -180,7 +180,9 @@ def isnan(call: Call, x: Node) -> Term:
 @rule("sign.default", "sgn.default")
 def sign(call: Call, x: Node) -> Term:
     term = call.get(x, exact=True)
-    return _apply("sub", *(term.apply(op, 0).to(term.dtype) for op in ("gt", "lt")))
+    if term.dtype == "bool":
+        return term
+    return term.apply("gt", 0).to(term.dtype) - term.apply("lt", 0).to(term.dtype)
 
 
 @rule("gelu.default")

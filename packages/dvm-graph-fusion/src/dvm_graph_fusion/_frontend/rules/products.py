@@ -27,9 +27,13 @@ def addmm(call: Call, bias: Node, left: Node, right: Node, beta: Any = 1, alpha:
     if isinstance(beta, Node) or isinstance(alpha, Node) or alpha == 0:
         raise DeclinedError("an alpha of zero, or a scale that is not constant")
     if call.dtype in HALVES and not _is_outer_product(call, left):
-        # BLAS adds the bias before it rounds to 16 bits.
-        if (alpha, beta, len(call.builder.describe(bias).shape)) == (1, 1, 1):
+        # BLAS scales and adds before it rounds to 16 bits. Ascend's takes only a row as the bias.
+        on_ascend = call.builder.device.type == "npu"
+        takes_bias = not on_ascend or len(call.builder.describe(bias).shape) == 1
+        if (alpha, beta) == (1, 1) and takes_bias:
             return product(call, left, right, bias)
+        if not on_ascend:
+            raise DeclinedError("a scaled 16-bit product would be rounded twice")
         if call.dtype == "float16" and abs(alpha) < 1:
             raise DeclinedError("the product could overflow float16 before it is scaled")
     result = product(call, left, right).to("float32")

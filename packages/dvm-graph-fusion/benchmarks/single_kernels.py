@@ -162,7 +162,9 @@ class Bench:
 
 def run(device: str, names: Sequence[str], jobs: int, cache: Path) -> Iterator[Row]:
     cases = [(name, size) for name in names for size in SHAPES[device]]
-    workers = [Worker(cache, "kernels", "Bench", device) for _ in range(min(jobs, len(cases)))]
+    workers = [
+        Worker(cache, "single_kernels", "Bench", device) for _ in range(min(jobs, len(cases)))
+    ]
 
     def prepare(number: int) -> None:
         for case in cases[number :: len(workers)]:

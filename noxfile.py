@@ -20,8 +20,9 @@ def use_environment(session: nox.Session, name: str, *requirements: str) -> None
     folder = Path(".nox", name).resolve()
     if not (folder / "bin" / "pip").exists():
         session.run("python3", "-m", "venv", "--clear", folder)
-    session.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    session.run("python", "-m", "pip", "install", "--quiet", *requirements)
+    # nox looks programs up on this process's own PATH.
+    os.environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    session.run(folder / "bin" / "python", "-m", "pip", "install", "--quiet", *requirements)
 
 
 def editable(*packages: Path) -> list[str]:
@@ -45,7 +46,7 @@ def run_suites(session: nox.Session, *options: str) -> None:
     def passes(suite: str | Path) -> bool:
         finished = subprocess.run(
             ["pytest", "--quiet", "-p", "no:cacheprovider", *options, suite],
-            env={**os.environ, "PATH": str(session.env["PATH"]), "OMP_NUM_THREADS": "1"},
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

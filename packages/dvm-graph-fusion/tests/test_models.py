@@ -36,6 +36,12 @@ MODELS = {
 }  # fmt: skip
 
 
+@pytest.fixture(autouse=True)
+def _full_precision_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def batch(name, rows, tokens, device):
     if name == "vit":
         inputs = {"pixel_values": torch.randn(rows, 3, 16, 16), "labels": torch.arange(rows) % 2}
@@ -55,8 +61,7 @@ def batch(name, rows, tokens, device):
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", MODELS)
-def test_forward_and_backward_match_eager(name, route, dynamic, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_forward_and_backward_match_eager(name, route, dynamic, device):
     model = MODELS[name]().to(device)
 
     def forward(**inputs):

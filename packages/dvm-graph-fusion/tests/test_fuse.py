@@ -125,6 +125,17 @@ def test_writes_through_views():
         assert_same((fused(ours), ours), (function(eager), eager))
 
 
+def test_memory_that_a_copy_returned_is_not_reused():
+    def function(x, y):
+        held = x * 2
+        alias = held.view(-1)
+        held.copy_(y)
+        return alias.exp(), held.cumsum(0)
+
+    args = sample((2, 3)), sample((2, 3))
+    assert_same(dvm.fuse(function)(*args), function(*args))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_random_numbers_are_eagers_from_the_first_call(device):
     def noisy(x):

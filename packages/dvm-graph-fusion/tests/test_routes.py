@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing._internal.two_tensor import TwoTensor
 
 import dvm_graph_fusion as dvm
+from dvm_graph_fusion._frontend.rules import RULES
 from dvm_graph_fusion._ir.program import Program
 
 
@@ -132,6 +133,14 @@ def test_unsupported_tensors_stay_with_pytorch(make, reason):
     x = make()
     assert_same(torch.compile(lambda x: x * 2, backend="dvm")(x), x * 2)
     assert (dvm.report().regions, reasons()) == ((), {"aten.mul.Tensor": reason})
+
+
+def test_an_op_that_its_rule_cannot_read_stays_with_pytorch(monkeypatch):
+    rule = RULES["aten.tanh.default"]
+    monkeypatch.setitem(RULES, "aten.tanh.default", rule._replace(lower=lambda call: None))
+    x = sample((5,))
+    assert_same(compiled(three_regions, "backend")(x), three_regions(x))
+    assert "TypeError" in reasons()["aten.tanh.default"]
 
 
 def test_a_region_needs_a_tensor_input():

@@ -52,6 +52,8 @@ class Donations:
                 self._use(item.all_input_nodes[1:], item)
             else:
                 self._use(item.all_input_nodes, item)
+                if op_name(item) == "aten.copy_.default":  # returns its target
+                    self.root[item] = self._owner(item.all_input_nodes[0])
                 source = item.all_input_nodes[0] if item.target is operator.getitem else item
                 if op_name(source) in _FRESH:
                     self.fresh.add(item)

@@ -71,6 +71,9 @@ def _classify(nodes: list[Node], lowering: Lowering) -> tuple[dict[Node, Support
             except DeclinedError as reason:
                 if isinstance(lowering.describe(node), Description | list):
                     reasons[node] = str(reason)
+            except (TypeError, ValueError, IndexError, AttributeError) as error:
+                # An op's schema, or the form of its arguments, may be new to its rule.
+                reasons[node] = f"its rule cannot read it: {error!r}"
     return supports, reasons
 
 

@@ -75,7 +75,7 @@ def tile_for_cpu(work: Workload) -> Tiling:
 
     # A tile's rows run along a reduced axis in column mode, and along a kept one otherwise.
     height = (loops[0].size if loops else 1) if mode == Mode.COLUMN else rows[0].size
-    budget = CPU_TILE * (4 if mode == Mode.COLUMN or transposed else 1)
+    budget = CPU_TILE * (4 if mode == Mode.COLUMN or transposed else 2 if whole_rows else 1)
     tile_rows = max(1, min(height, budget // _round_up(lanes, CPU_VECTOR)))
     segments = _ceil_div(lane.size, lanes)
     kept, folded = math.prod(a.size for a in rows), math.prod(a.size for a in loops)

@@ -35,6 +35,18 @@ struct Register {
   const T* row(int number) const { return static_cast<const T*>(data) + number * row_stride; }
 };
 
+// Memory to prefetch, a vector's worth at a time.
+struct Lines {
+  uintptr_t next = 0, end = 0;
+
+  __attribute__((always_inline)) void ask() {
+    if (next >= end) return;
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    next += sizeof(Real);
+  }
+};
+constexpr Int PREFETCH_FROM = 1 << 19;  // elements; fewer are probably in the cache
+
 // Each thread keeps one block of memory for its registers.
 struct Scratch {
   char* data = nullptr;
@@ -79,7 +91,7 @@ class Machine {
   void run_tile(Int tile) {
     split = k.splits > 1 ? take(tile, k.splits) : 0;
     if (k.mode != MODE_ROW) seek_segment(take(tile, k.segments));
-    rows = 1;
+    rows = 1, wanted_count = 0;
     seek(tile, 0, k.row_rank, k.mode != MODE_COLUMN);
     leave_loop();
 
@@ -137,6 +149,10 @@ class Machine {
   Int split, first_lane, position[MAX_AXES];
   int rows, lanes;
   bool is_first_round;
+
+  const bool prefetches = k.rows * k.loops * k.lanes >= PREFETCH_FROM;
+  Lines wanted[MAX_OPERANDS];
+  int wanted_count = 0;
 
   static Int take(Int& number, Int size) {
     if (size == 1) return 0;
@@ -202,9 +218,11 @@ class Machine {
     if (operand.kind == KIND_POSITION) {
       const Int start = operand.address + offset_of(operand), row_stride = row_stride_of(operand);
       float* to = slot<float>(in.result);
-      for (int row = 0; row < (row_stride ? rows : 1); ++row)
-        for (int lane = 0; lane < (operand.lane_stride ? lanes : WIDTH); ++lane)
-          to[row * pitch + lane] = float(start + row * row_stride + lane * operand.lane_stride);
+      const int stride = operand.lane_stride, count = stride ? lanes : WIDTH;
+      for (int row = 0; row < (row_stride ? rows : 1); ++row) {
+        const int first = start + row * row_stride;
+        for (int lane = 0; lane < count; ++lane) to[row * pitch + lane] = first + lane * stride;
+      }
       result = {to, row_stride ? pitch : 0, operand.lane_stride ? WIDTH : 0};
       return;
     }
@@ -212,6 +230,7 @@ class Machine {
       using Dtype = decltype(dtype);
       using Held = typename Dtype::Held;
       const auto from = tile_of<const typename Dtype::Stored>(operand);
+      if (from.lane_stride == 1) plan_prefetch(operand, from);
       if (std::is_same_v<typename Dtype::Stored, Held> && from.lane_stride == 1 && lanes % WIDTH == 0) {
         result = {from.data, from.row_stride, WIDTH};
         return;
@@ -230,6 +249,19 @@ class Machine {
       result = {to, row_stride, from.lane_stride ? WIDTH : 0};
     });
   }
+
+  // An instruction reads only a stream or two, so memory would sit idle during most of a tile.
+  // Each load names the lines that probably follow its own, and the arithmetic asks for them.
+  template <class T>
+  void plan_prefetch(const Operand& operand, Grid<const T> tile) {
+    const bool is_dense = rows == 1 || tile.row_stride == lanes;
+    const bool moves_on = k.segments > 1 || operand.strides[k.mode == MODE_COLUMN ? k.row_rank : 0] == lanes;
+    if (!prefetches || !is_dense || !moves_on || wanted_count == MAX_OPERANDS) return;
+    const uintptr_t bytes = sizeof(T) * rows * lanes, next = uintptr_t(tile.data) + bytes;
+    wanted[wanted_count++] = {next, next + bytes};
+  }
+
+  Lines next_lines() { return wanted_count ? wanted[--wanted_count] : Lines{}; }
 
   void store(const Instruction& in) {
     const Operand& operand = k.operands[in.b];
@@ -273,11 +305,13 @@ class Machine {
       const Grid<float> to = tile_of<float>(k.operands[next->b]);
       work.result = {to.data, to.row_stride, WIDTH};
     }
+    Lines lines = work.result.step ? next_lines() : Lines{};
     for (int row = 0; row < work.rows; ++row) {
       const float *a = work.a.row<float>(row), *b = work.b.row<float>(row), *c = work.c.row<float>(row);
       float* out = const_cast<float*>(work.result.row<float>(row));
 #pragma GCC unroll 2
       for (float* end = out + work.lanes; out < end; out += WIDTH) {
+        lines.ask();
         put(out, function(get(a), get(b), get(c)));
         a += work.a.step, b += work.b.step, c += work.c.step;
       }

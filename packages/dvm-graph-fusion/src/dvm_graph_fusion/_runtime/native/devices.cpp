@@ -1,6 +1,7 @@
 #include "devices.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <cstdint>
@@ -107,6 +108,15 @@ Int TensorHandle::extent() const {
     last += (layout.sizes[dim] - 1) * layout.strides[dim];
   }
   return (last + 1) * torch.dtype_element_size(layout.dtype);
+}
+
+void prefer_huge_pages(char* memory, Int bytes) {
+  constexpr uintptr_t HUGE_PAGE = 2 << 20;
+  // Smaller blocks are recycled by malloc, so their pages are usually there already.
+  if (bytes < Int(8 * HUGE_PAGE)) return;
+  const uintptr_t first = (uintptr_t(memory) + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+  const uintptr_t end = (uintptr_t(memory) + bytes) / HUGE_PAGE * HUGE_PAGE;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 }
 
 bool select_cpu_machine(const std::string& name) {

@@ -16,6 +16,9 @@ struct TensorHandle {
   Int extent() const;  // bytes from the first element to the end of the last
 };
 
+// Page faults can cost more than the kernel that first writes to a large new tensor.
+void prefer_huge_pages(char* memory, Int bytes);
+
 bool select_cpu_machine(const std::string& name);
 Fault run_on_cpu(const Kernel& kernel);
 

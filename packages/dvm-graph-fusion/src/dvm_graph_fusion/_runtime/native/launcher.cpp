@@ -63,7 +63,7 @@ TensorHandle handle_of(PyObject* tensor) {
 struct Allocation {
   size_t buffer;
   Object arguments;  // for the allocator, or for reinterpret_tensor; null reuses the donor as it is
-  Int donor;
+  Int donor, bytes;
 };
 
 struct Launch {
@@ -177,7 +177,7 @@ class Launcher {
         fail(PyExc_ValueError, "malformed plan: a bad allocation");
       if (Int(extents.size()) <= buffer) extents.resize(buffer + 1);
       extents[buffer] = bytes;
-      plan->allocations.push_back({size_t(buffer), arguments == Py_None ? nullptr : borrow(arguments), donor});
+      plan->allocations.push_back({size_t(buffer), arguments == Py_None ? nullptr : borrow(arguments), donor, bytes});
     }
     plan->buffer_count = extents.size();
 
@@ -215,11 +215,12 @@ class Launcher {
   void allocate_buffers(const Plan& plan, PyObject* args, Buffers& buffers) const {
     buffers.objects.resize(plan.buffer_count);
     buffers.pointers.resize(plan.buffer_count);
-    for (const auto& [buffer, arguments, donor] : plan.allocations) {
+    for (const auto& [buffer, arguments, donor, bytes] : plan.allocations) {
       PyObject*& tensor = buffers.objects[buffer];
       if (donor < 0) {
         tensor = checked(PyObject_Call(allocate.get(), arguments.get(), nullptr));
         buffers.pointers[buffer] = handle_of(tensor).data();
+        if (!cuda_context) prefer_huge_pages(buffers.pointers[buffer], bytes);
         continue;
       }
       PyObject* memory = PyTuple_GetItem(args, donor);

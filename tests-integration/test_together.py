@@ -73,7 +73,8 @@ def test_training_gives_eagers_dropout_with_everything_on():
         results.append((output, [p.grad for p in model.parameters()], torch.get_rng_state()))
     torch.testing.assert_close(*results)
     assert regions_with("erf") > before
-    assert inductor_random_fusion.report().applied
+    # On the CPU, eager's stream comes from ATen's own kernel, which stock would have replaced.
+    assert "native_dropout" in str(inductor_random_fusion.report())
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ def torch_npu_environment(**settings):
     require_torch_npu()
     env = environment(LD_LIBRARY_PATH=cann.build(), **settings)
     env.pop("TORCHINDUCTOR_CACHE_DIR", None)  # Each child must really compile.
+    env.pop("CI", None)  # It turns on a check for PyTorch's developers, which torch_npu fails.
     return env
 
 

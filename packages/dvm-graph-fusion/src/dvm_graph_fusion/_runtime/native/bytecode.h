@@ -31,9 +31,9 @@ struct Frame {
   Int lanes, sizes[MAX_AXES];
 
   // Filled in by prepare().
-  Int segments;    // tiles along the lane axis
-  Int rows, loops; // points of the kept and of the reduced outer axes
-  Int rounds;      // tiles that a loop walks
+  Int segments;     // tiles along the lane axis
+  Int rows, loops;  // points of the kept and of the reduced outer axes
+  Int rounds;       // tiles that a loop walks
   Divider by_segments, by_size[MAX_AXES];
 
   Operand operands[MAX_OPERANDS];
@@ -42,8 +42,8 @@ struct Frame {
 
 struct Kernel : Frame {
   int registers, narrow_registers, constant_count, instruction_count;
-  unsigned long long int_constants;          // a bit for each
-  short constant_arguments[MAX_CONSTANTS];   // the argument that sets it at launch, or -1
+  unsigned long long int_constants;         // a bit for each
+  short constant_arguments[MAX_CONSTANTS];  // the argument that sets it at launch, or -1
   Instruction code[MAX_INSTRUCTIONS];
 };
 
@@ -57,8 +57,8 @@ DVM_INLINE int kind_of(unsigned reg) { return reg >> KIND_SHIFT; }
 DVM_INLINE int number_of(unsigned reg) { return reg & ((1 << KIND_SHIFT) - 1); }
 
 DVM_INLINE int item_size(int kind) {
-  return kind == KIND_INT64                               ? 8
-         : kind == KIND_FLOAT32 || kind == KIND_INT32     ? 4
-         : kind == KIND_BFLOAT16 || kind == KIND_FLOAT16  ? 2
-                                                          : 1;
+  return kind == KIND_INT64                              ? 8
+         : kind == KIND_FLOAT32 || kind == KIND_INT32    ? 4
+         : kind == KIND_BFLOAT16 || kind == KIND_FLOAT16 ? 2
+                                                         : 1;
 }

@@ -32,7 +32,9 @@ struct Register {
   int step;  // from one vector to the next: WIDTH or 0
 
   template <class T>
-  const T* row(int number) const { return static_cast<const T*>(data) + number * row_stride; }
+  const T* row(int number) const {
+    return static_cast<const T*>(data) + number * row_stride;
+  }
 };
 
 // Memory to prefetch, a vector's worth at a time.
@@ -95,7 +97,8 @@ class Machine {
     seek(tile, 0, k.row_rank, k.mode != MODE_COLUMN);
     leave_loop();
 
-    const Int first_round = k.rounds * split / k.splits, end_round = k.rounds * (split + 1) / k.splits;
+    const Int first_round = k.rounds * split / k.splits,
+              end_round = k.rounds * (split + 1) / k.splits;
     Int round = 0;
     const Instruction *loop = nullptr, *end = k.code + k.instruction_count;
     for (const Instruction* in = k.code; in < end; ++in) {
@@ -115,19 +118,19 @@ class Machine {
             leave_loop();
           }
           break;
-#define X(FOLD, FINISH, T, identity, combine)                                      \
+#define X(FOLD, FINISH, T, identity, combine)                                       \
   case FOLD: fold<T>(*in, identity, [](auto a, auto b) { return combine; }); break; \
   case FINISH: finish<T>(*in, [](T a, T b) { return combine; }); break;
           DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, is_long, expression)                                             \
-  case OPCODE:                                                                            \
+#define X(OPCODE, arity, In, Out, is_long, expression)                                      \
+  case OPCODE:                                                                              \
     in += map_floats<arity>(in, [](Real a, Real b, Real c) -> Real { return expression; }); \
     break;
           DVM_FLOAT_OPS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, is_long, expression)                                      \
-  case OPCODE:                                                                     \
+#define X(OPCODE, arity, In, Out, is_long, expression)                                 \
+  case OPCODE:                                                                         \
     map_ints<arity, In, Out>(*in, [](In a, In b, In c) -> Out { return expression; }); \
     break;
           DVM_INT_OPS(X)
@@ -193,7 +196,9 @@ class Machine {
   }
 
   template <class T>
-  T* slot(unsigned reg) const { return reinterpret_cast<T*>(slots + number_of(reg) * slot_bytes); }
+  T* slot(unsigned reg) const {
+    return reinterpret_cast<T*>(slots + number_of(reg) * slot_bytes);
+  }
 
   // The current tile of an operand. A position has no memory, so this returns an offset.
   Int offset_of(const Operand& operand) const {
@@ -231,7 +236,8 @@ class Machine {
       using Held = typename Dtype::Held;
       const auto from = tile_of<const typename Dtype::Stored>(operand);
       if (from.lane_stride == 1) plan_prefetch(operand, from);
-      if (std::is_same_v<typename Dtype::Stored, Held> && from.lane_stride == 1 && lanes % WIDTH == 0) {
+      if (std::is_same_v<typename Dtype::Stored, Held> && from.lane_stride == 1 &&
+          lanes % WIDTH == 0) {
         result = {from.data, from.row_stride, WIDTH};
         return;
       }
@@ -255,7 +261,8 @@ class Machine {
   template <class T>
   void plan_prefetch(const Operand& operand, Grid<const T> tile) {
     const bool is_dense = rows == 1 || tile.row_stride == lanes;
-    const bool moves_on = k.segments > 1 || operand.strides[k.mode == MODE_COLUMN ? k.row_rank : 0] == lanes;
+    const bool moves_on =
+        k.segments > 1 || operand.strides[k.mode == MODE_COLUMN ? k.row_rank : 0] == lanes;
     if (!prefetches || !is_dense || !moves_on || wanted_count == MAX_OPERANDS) return;
     const uintptr_t bytes = sizeof(T) * rows * lanes, next = uintptr_t(tile.data) + bytes;
     wanted[wanted_count++] = {next, next + bytes};
@@ -285,11 +292,16 @@ class Machine {
 
   template <int Arity>
   __attribute__((always_inline)) Work work_of(const Instruction& in) const {
-    const Register a = source(in.a), b = Arity > 1 ? source(in.b) : a, c = Arity > 2 ? source(in.c) : a;
+    const Register a = source(in.a), b = Arity > 1 ? source(in.b) : a,
+                   c = Arity > 2 ? source(in.c) : a;
     const int step = a.step | b.step | c.step;
     const bool rows_differ = a.row_stride | b.row_stride | c.row_stride;
     const Int row_stride = !rows_differ ? 0 : step ? padded_lanes() : WIDTH;
-    return {a, b, c, rows_differ ? rows : 1, step ? lanes : WIDTH,
+    return {a,
+            b,
+            c,
+            rows_differ ? rows : 1,
+            step ? lanes : WIDTH,
             {slot<char>(in.result), row_stride, step}};
   }
 
@@ -299,15 +311,18 @@ class Machine {
     Work work = work_of<Arity>(*in);
     const Instruction* next = in + 1;
     bool stores = next < k.code + k.instruction_count && next->opcode == OP_STORE &&
-                  next->a == in->result && work.result.step && work.rows == rows && lanes % WIDTH == 0;
-    stores = stores && k.operands[next->b].kind == KIND_FLOAT32 && k.operands[next->b].lane_stride == 1;
+                  next->a == in->result && work.result.step && work.rows == rows &&
+                  lanes % WIDTH == 0;
+    stores =
+        stores && k.operands[next->b].kind == KIND_FLOAT32 && k.operands[next->b].lane_stride == 1;
     if (stores) {
       const Grid<float> to = tile_of<float>(k.operands[next->b]);
       work.result = {to.data, to.row_stride, WIDTH};
     }
     Lines lines = work.result.step ? next_lines() : Lines{};
     for (int row = 0; row < work.rows; ++row) {
-      const float *a = work.a.row<float>(row), *b = work.b.row<float>(row), *c = work.c.row<float>(row);
+      const float *a = work.a.row<float>(row), *b = work.b.row<float>(row),
+                  *c = work.c.row<float>(row);
       float* out = const_cast<float*>(work.result.row<float>(row));
 #pragma GCC unroll 2
       for (float* end = out + work.lanes; out < end; out += WIDTH) {
@@ -345,8 +360,10 @@ class Machine {
     T* totals = slot<T>(in.result);
     const bool by_row = k.mode == MODE_ROW;
     if (is_first_round)
-      for (int n = 0, count = by_row ? rows * WIDTH : padded_lanes(); n < count; ++n) totals[n] = identity;
-    registers[number_of(in.result)] = by_row ? Register{totals, WIDTH, 0} : Register{totals, 0, WIDTH};
+      for (int n = 0, count = by_row ? rows * WIDTH : padded_lanes(); n < count; ++n)
+        totals[n] = identity;
+    registers[number_of(in.result)] =
+        by_row ? Register{totals, WIDTH, 0} : Register{totals, 0, WIDTH};
 
     if constexpr (std::is_same_v<T, Int>) {
       for (int row = 0; row < rows; ++row)
@@ -363,7 +380,8 @@ class Machine {
       for (int lane = 0; lane < lanes; lane += WIDTH) {
         Real part = splat(identity);
         const float* column = value.row<T>(0) + (value.step ? lane : 0);
-        for (int row = 0; row < rows; ++row) part = combine(part, get(column + row * value.row_stride));
+        for (int row = 0; row < rows; ++row)
+          part = combine(part, get(column + row * value.row_stride));
         put(totals + lane, combine(get(totals + lane), part));
       }
     }

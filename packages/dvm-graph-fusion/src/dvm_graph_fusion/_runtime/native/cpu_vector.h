@@ -46,10 +46,18 @@ DVM_INLINE Real each_lane(Function function, Real a, Real b = Real{}) {
 }
 
 // These start as the C library's scalar functions, and link_math() swaps in vector ones.
-#define DVM_UNARY_MATH(X) X(exp) X(expm1) X(log) X(log1p) X(sin) X(cos) X(tanh) X(erf)
-#define X(name)                                                                  \
-  Real (*v_##name)(Real) = [](Real a) {                                          \
-    return each_lane([](float x, float) { return __builtin_##name##f(x); }, a);  \
+#define DVM_UNARY_MATH(X) \
+  X(exp)                  \
+  X(expm1)                \
+  X(log)                  \
+  X(log1p)                \
+  X(sin)                  \
+  X(cos)                  \
+  X(tanh)                 \
+  X(erf)
+#define X(name)                                                                 \
+  Real (*v_##name)(Real) = [](Real a) {                                         \
+    return each_lane([](float x, float) { return __builtin_##name##f(x); }, a); \
   };
 DVM_UNARY_MATH(X)
 #undef X
@@ -82,11 +90,15 @@ void link_math(void* libtorch, void* libmvec) {
   link_function(v_erf, libmvec, MVEC_NAME, "erf");
 }
 
-#define X(name, builtin)                                                              \
-  DVM_INLINE Real v_##name(Real a) {                                                  \
-    return each_lane([](float x, float) { return __builtin_##builtin(x); }, a);       \
+#define X(name, builtin)                                                        \
+  DVM_INLINE Real v_##name(Real a) {                                            \
+    return each_lane([](float x, float) { return __builtin_##builtin(x); }, a); \
   }
-X(sqrt, sqrtf) X(floor, floorf) X(ceil, ceilf) X(trunc, truncf) X(round, nearbyintf)
+X(sqrt, sqrtf)
+X(floor, floorf)
+X(ceil, ceilf)
+X(trunc, truncf)
+X(round, nearbyintf)
 #undef X
 
 DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
@@ -94,9 +106,13 @@ DVM_INLINE Real v_rsqrt(Real a) { return 1.0f / v_sqrt(a); }
 DVM_INLINE Real v_quick_reciprocal(Real a) { return 1.0f / a; }
 
 template <class T>
-DVM_INLINE T v_maximum(T a, T b) { return a != a ? a : a > b ? a : b; }
+DVM_INLINE T v_maximum(T a, T b) {
+  return a != a ? a : a > b ? a : b;
+}
 template <class T>
-DVM_INLINE T v_minimum(T a, T b) { return a != a ? a : a < b ? a : b; }
+DVM_INLINE T v_minimum(T a, T b) {
+  return a != a ? a : a < b ? a : b;
+}
 
 // Out of range, C++ leaves these undefined. Eager gives what x86 does: the least integer.
 DVM_INLINE Int v_to_int32(float a) { return __builtin_fabsf(a) < 0x1p31f ? int(a) : INT32_MIN; }
@@ -123,7 +139,8 @@ DVM_INLINE unsigned short to_float16(float value) {
   const unsigned sign = bits >> 16 & 0x8000u;
   if (magnitude >= 0x47800000u) return sign | (magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u);
   // Adding one half lines a subnormal result up with the low bits, and rounds it.
-  if (magnitude < 0x38800000u) return sign | (bit_cast<unsigned>(as_float(magnitude) + 0.5f) & 0x7ffu);
+  if (magnitude < 0x38800000u)
+    return sign | (bit_cast<unsigned>(as_float(magnitude) + 0.5f) & 0x7ffu);
   return sign | (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
 }
 
@@ -165,10 +182,12 @@ DVM_INLINE void transpose(Real (&rows)[WIDTH], std::integer_sequence<int, Lane..
       const Real a = rows[row], b = rows[row + WIDTH / 2];
 #ifdef __clang__
       mixed[2 * row] = __builtin_shufflevector(a, b, (Lane / 2 + Lane % 2 * WIDTH)...);
-      mixed[2 * row + 1] = __builtin_shufflevector(a, b, ((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...);
+      mixed[2 * row + 1] =
+          __builtin_shufflevector(a, b, ((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...);
 #else
       mixed[2 * row] = __builtin_shuffle(a, b, Bits{(Lane / 2 + Lane % 2 * WIDTH)...});
-      mixed[2 * row + 1] = __builtin_shuffle(a, b, Bits{((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...});
+      mixed[2 * row + 1] =
+          __builtin_shuffle(a, b, Bits{((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...});
 #endif
     }
 #pragma GCC unroll 16

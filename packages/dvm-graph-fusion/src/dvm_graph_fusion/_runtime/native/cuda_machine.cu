@@ -26,14 +26,16 @@ struct Machine : Cursor {
     return byte_of(planes + (SPREAD_PLANES + number_of(reg)) * PLANE, e * item_size(kind_of(reg)));
   }
   DVM_MEMBER Int word(unsigned reg, int e) const {
-    return !reg || kind_of(reg) >= KIND_NARROW ? single(reg) : read_word(element(reg, e), kind_of(reg));
+    return !reg || kind_of(reg) >= KIND_NARROW ? single(reg)
+                                               : read_word(element(reg, e), kind_of(reg));
   }
 
   // acc = function(acc, operand).
   template <int From, class Function>
   DVM_MEMBER void map(unsigned place, Function function) {
     if constexpr (From == FROM_NARROW || From == FROM_CONSTANT) {
-      const float b = From == FROM_NARROW ? as<float>(narrows + place) : as_float(unsigned(k.constants[place]));
+      const float b =
+          From == FROM_NARROW ? as<float>(narrows + place) : as_float(unsigned(k.constants[place]));
       FOR_EACH(e, E) acc[e] = function(acc[e], b);
     } else {
       constexpr int SIZE = From == FROM_FLOAT32 ? 4 : From == FROM_BOOL ? 1 : 2, COUNT = 16 / SIZE;
@@ -42,10 +44,12 @@ struct Machine : Cursor {
         const unsigned words[] = {piece.x, piece.y, piece.z, piece.w};
         FOR_EACH(n, COUNT < E ? COUNT : E) {
           const unsigned word = words[n * SIZE / 4], bits = word >> n * SIZE % 4 * 8;
-          const float b = From == FROM_FLOAT32    ? as_float(word)
-                          : From == FROM_BFLOAT16 ? as_float(n % 2 ? word & 0xffff0000u : word << 16)
-                          : From == FROM_FLOAT16  ? from_float16(bits)
-                                                  : bits & 0xff ? 1.0f : 0.0f;
+          const float b = From == FROM_FLOAT32 ? as_float(word)
+                          : From == FROM_BFLOAT16
+                              ? as_float(n % 2 ? word & 0xffff0000u : word << 16)
+                          : From == FROM_FLOAT16 ? from_float16(bits)
+                          : bits & 0xff          ? 1.0f
+                                                 : 0.0f;
           acc[plane * COUNT + n] = function(acc[plane * COUNT + n], b);
         }
       }
@@ -63,7 +67,8 @@ struct Machine : Cursor {
     for (int turn = 0; turn < E / TURN; ++turn) {
       float done[TURN];
       FOR_EACH(plane, TURN / 4) {
-        const float4 bs = Arity > 1 ? as<float4>(b) : float4{}, cs = Arity > 2 ? as<float4>(c) : float4{};
+        const float4 bs = Arity > 1 ? as<float4>(b) : float4{},
+                     cs = Arity > 2 ? as<float4>(c) : float4{};
         done[4 * plane] = function(acc[4 * plane], bs.x, cs.x);
         done[4 * plane + 1] = function(acc[4 * plane + 1], bs.y, cs.y);
         done[4 * plane + 2] = function(acc[4 * plane + 2], bs.z, cs.z);
@@ -81,10 +86,12 @@ struct Machine : Cursor {
       // A lane beyond the row is never stored, so only a thread beyond the loop must be left out.
       FOR_EACH(plane, E / 4) {
         float4& total = as<float4>(planes + place + plane * PLANE);
-        const float4 old = is_first_round() ? float4{identity, identity, identity, identity} : total;
+        const float4 old =
+            is_first_round() ? float4{identity, identity, identity, identity} : total;
         const float* mine = acc + 4 * plane;
         total = remaining ? float4{combine(old.x, mine[0]), combine(old.y, mine[1]),
-                                   combine(old.z, mine[2]), combine(old.w, mine[3])} : old;
+                                   combine(old.z, mine[2]), combine(old.w, mine[3])}
+                          : old;
       }
       return;
     }
@@ -117,7 +124,9 @@ struct Machine : Cursor {
   template <class T, class Combine>
   DVM_MEMBER void finish(unsigned place, Combine combine) {
     if (k.mode == MODE_COLUMN) {
-      struct alignas(16) Piece { T values[16 / sizeof(T)]; };
+      struct alignas(16) Piece {
+        T values[16 / sizeof(T)];
+      };
       constexpr int PIECES = E * sizeof(T) / 16;
       const unsigned shared_place = IS_SPECIALIZED ? 0 : place;
       const Place totals = planes + place;
@@ -149,20 +158,24 @@ struct Machine : Cursor {
       const unsigned first = threadIdx.y * width;
       value = as<T>(planes_of(first));
       DVM_ROLLED
-      for (int other = group; other < width; other += group) value = combine(value, as<T>(planes_of(first + other)));
+      for (int other = group; other < width; other += group)
+        value = combine(value, as<T>(planes_of(first + other)));
       __syncthreads();
     }
     as<T>(narrows + place) = value;
   }
 
   DVM_MEMBER unsigned own_segment() const {
-    return k.mode == MODE_ROW ? 0 : blockIdx.x - divide(blockIdx.x, k.by_segments) * unsigned(k.segments);
+    return k.mode == MODE_ROW
+               ? 0
+               : blockIdx.x - divide(blockIdx.x, k.by_segments) * unsigned(k.segments);
   }
 
   DVM_MEMBER void enter_round() {
     const bool by_row = k.mode == MODE_ROW;
     loop = by_row ? divide(round, k.by_segments) : round * k.tile_rows + threadIdx.y;
-    seek(by_row ? round - loop * unsigned(k.segments) : own_segment(), in_rows() && loop < unsigned(k.loops));
+    seek(by_row ? round - loop * unsigned(k.segments) : own_segment(),
+         in_rows() && loop < unsigned(k.loops));
   }
 
   DVM_MEMBER void leave_loop() {
@@ -172,7 +185,8 @@ struct Machine : Cursor {
 
   DVM_MEMBER void load_narrow(char* to, const Operand& operand) {
     const char* from = address_of(operand, item_size(operand.kind));
-    if (operand.kind == KIND_POSITION) as<Int>(to) = to_word(float(operand.address + offset_of(operand)));
+    if (operand.kind == KIND_POSITION)
+      as<Int>(to) = to_word(float(operand.address + offset_of(operand)));
     else if (!in_rows()) as<Int>(to) = 0;
     else if (operand.kind == KIND_FLOAT32) start_copy<4>(to, from);
     else if (operand.kind == KIND_INT64) start_copy<8>(to, from);
@@ -211,11 +225,14 @@ struct Machine : Cursor {
       const auto next_word = [&] { return k.steps[at++]; };
       switch (code & 255) {
         default: __builtin_unreachable();
-#define ON(handler) break; case handler:
+#define ON(handler) \
+  break;            \
+  case handler:
 #include "cuda_handlers.cuh"
-        ON(OP_LOOP) loop_start = at, enter_round();
-        ON(OP_END) if (next_round()) at = loop_start;
-        ON(STOP) return;
+          ON(OP_LOOP) loop_start = at, enter_round();
+          ON(OP_END)
+            if (next_round()) at = loop_start;
+          ON(STOP) return;
       }
     }
   }
@@ -266,7 +283,7 @@ struct Machine : Cursor {
 };
 
 extern "C" __global__ void __launch_bounds__(DVM_THREADS)
-dvm_machine(const __grid_constant__ CudaKernel kernel) {
+    dvm_machine(const __grid_constant__ CudaKernel kernel) {
 #ifdef DVM_STEPS
   CudaKernel k = kernel;
   DVM_FIXED_FIELDS

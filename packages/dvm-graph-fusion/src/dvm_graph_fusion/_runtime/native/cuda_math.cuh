@@ -6,7 +6,9 @@ using Real = float;
 
 #define DVM_MEMBER __device__ __forceinline__
 #define FOR_EACH(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
-#define FOR_EACH_ROLLED(n, count) DVM_ROLLED for (int n = 0; n < (count); ++n)
+#define FOR_EACH_ROLLED(n, count) \
+  DVM_ROLLED                      \
+  for (int n = 0; n < (count); ++n)
 
 // The interpreter keeps its slow paths short. A specialized build must see through all of them.
 #ifdef DVM_STEPS
@@ -25,9 +27,21 @@ DVM_INLINE float as_float(unsigned bits) { return __uint_as_float(bits); }
 
 #define X(name, function) \
   DVM_INLINE float v_##name(float a) { return function(a); }
-X(exp, expf) X(log, logf) X(tanh, tanhf) X(erf, erff) X(rsqrt, rsqrtf) X(sqrt, sqrtf)
-X(floor, floorf) X(ceil, ceilf) X(trunc, truncf) X(round, rintf) X(abs, fabsf)
-X(sin, sinf) X(cos, cosf) X(expm1, expm1f) X(log1p, log1pf)
+X(exp, expf)
+X(log, logf)
+X(tanh, tanhf)
+X(erf, erff)
+X(rsqrt, rsqrtf)
+X(sqrt, sqrtf)
+X(floor, floorf)
+X(ceil, ceilf)
+X(trunc, truncf)
+X(round, rintf)
+X(abs, fabsf)
+X(sin, sinf)
+X(cos, cosf)
+X(expm1, expm1f)
+X(log1p, log1pf)
 #undef X
 
 DVM_INLINE float v_pow(float a, float b) { return powf(a, b); }
@@ -36,16 +50,17 @@ __device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
 DVM_INLINE float v_quick_reciprocal(float a) { return __fdividef(1.0f, a); }
 
 #if __CUDA_ARCH__ >= 800
-#define X(name, instruction, symbol)                                       \
-  DVM_INLINE float v_##name(float a, float b) {                            \
-    asm(instruction ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));            \
-    return a;                                                              \
+#define X(name, instruction, symbol)                            \
+  DVM_INLINE float v_##name(float a, float b) {                 \
+    asm(instruction ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
+    return a;                                                   \
   }
 #else
 #define X(name, instruction, symbol) \
   DVM_INLINE float v_##name(float a, float b) { return a != a || a symbol b ? a : b; }
 #endif
-X(maximum, "max", >) X(minimum, "min", <)
+X(maximum, "max", >)
+X(minimum, "min", <)
 #undef X
 
 DVM_INLINE Int v_to_int32(float a) { return int(a); }
@@ -69,7 +84,8 @@ DVM_INLINE unsigned pack_bfloat16(float low, float high) {
 DVM_INLINE unsigned pack_float16(float low, float high) {
   unsigned pair;
   asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
-      : "=r"(pair) : "f"(low), "f"(high));
+      : "=r"(pair)
+      : "f"(low), "f"(high));
   return pair;
 }
 
@@ -79,7 +95,9 @@ DVM_INLINE unsigned pack_bools(const float* four) {
 
 DVM_INLINE float from_float16(unsigned bits) {
   float value;
-  asm("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "h"((unsigned short)bits));
+  asm("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }"
+      : "=f"(value)
+      : "h"((unsigned short)bits));
   return value;
 }
 
@@ -101,11 +119,11 @@ DVM_INLINE void from_word(Int word, Int& value) { value = word; }
 // Any elementwise op, on one element. Narrow values and all integers go through here.
 DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {
   switch (opcode) {
-#define X(OPCODE, arity, In, Out, is_long, expression)                      \
-  case OPCODE: {                                                   \
-    In a, b, c;                                                    \
+#define X(OPCODE, arity, In, Out, is_long, expression)              \
+  case OPCODE: {                                                    \
+    In a, b, c;                                                     \
     from_word(first, a), from_word(second, b), from_word(third, c); \
-    return to_word(Out(expression));                               \
+    return to_word(Out(expression));                                \
   }
     DVM_FLOAT_OPS(X)
     DVM_INT_OPS(X)

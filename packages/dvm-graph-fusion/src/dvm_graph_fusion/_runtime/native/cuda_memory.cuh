@@ -5,12 +5,28 @@
 
 extern __shared__ uint4 shared_memory[];
 
-template <int Bytes> struct Chunk;
-template <> struct Chunk<1> { using Type = unsigned char; };
-template <> struct Chunk<2> { using Type = unsigned short; };
-template <> struct Chunk<4> { using Type = unsigned; };
-template <> struct Chunk<8> { using Type = uint2; };
-template <> struct Chunk<16> { using Type = uint4; };
+template <int Bytes>
+struct Chunk;
+template <>
+struct Chunk<1> {
+  using Type = unsigned char;
+};
+template <>
+struct Chunk<2> {
+  using Type = unsigned short;
+};
+template <>
+struct Chunk<4> {
+  using Type = unsigned;
+};
+template <>
+struct Chunk<8> {
+  using Type = uint2;
+};
+template <>
+struct Chunk<16> {
+  using Type = uint4;
+};
 
 // Data that is read once goes round the L1 cache, most of which is given to shared memory.
 template <int Bytes, bool Streams = false>
@@ -20,7 +36,8 @@ DVM_INLINE void start_copy(void* to_shared, const void* from) {
   if constexpr (Streams && Bytes == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes)
+                 : "memory");
 #else
   using Type = typename Chunk<Bytes>::Type;
   __builtin_assume(__isGlobal(from));
@@ -46,16 +63,23 @@ DVM_INLINE int here(int value) {
 }
 
 template <class T>
-DVM_INLINE T& as(char* place) { return *reinterpret_cast<T*>(place); }
+DVM_INLINE T& as(char* place) {
+  return *reinterpret_cast<T*>(place);
+}
 
 #ifdef DVM_STEPS
-// Each plane is a variable of its own: the compiler gives up on keeping one large array in registers.
+// Each plane is a variable of its own: the compiler gives up on keeping one large array in
+// registers.
 struct Place {
   char* const* variables;
   int offset;
   template <class Number>
-  DVM_MEMBER Place operator+(Number bytes) const { return {variables, offset + int(bytes)}; }
-  DVM_MEMBER operator char*() const { return variables[offset / NARROW_PLANE] + offset % NARROW_PLANE; }
+  DVM_MEMBER Place operator+(Number bytes) const {
+    return {variables, offset + int(bytes)};
+  }
+  DVM_MEMBER operator char*() const {
+    return variables[offset / NARROW_PLANE] + offset % NARROW_PLANE;
+  }
 };
 #else
 using Place = char*;
@@ -86,7 +110,8 @@ DVM_INLINE void gather(Place planes, const char* from, Int stride, Lanes lanes) 
       if (lanes.has(e)) start_copy<Size>(byte_of(planes, e * Size), from + lanes.of(e) * stride);
   } else {
     Type values[E];  // all are loaded before any is stored, so that they are in flight together
-    FOR_EACH(e, E) values[e] = lanes.has(e) ? *reinterpret_cast<const Type*>(from + lanes.of(e) * stride) : 0;
+    FOR_EACH(e, E)
+      values[e] = lanes.has(e) ? *reinterpret_cast<const Type*>(from + lanes.of(e) * stride) : 0;
     FOR_EACH(e, E) as<Type>(byte_of(planes, e * Size)) = values[e];
   }
 }
@@ -100,7 +125,8 @@ DVM_OUTLINED void gather(Place planes, const char* from, Int stride, int size, L
                     : size == 4      ? *reinterpret_cast<const unsigned*>(from)
                     : size == 2      ? *reinterpret_cast<const unsigned short*>(from) * 0x10001u
                                      : *reinterpret_cast<const unsigned char*>(from) * 0x1010101u;
-    FOR_EACH_ROLLED(n, (E * size + 15) / 16) as<uint4>(planes + n * PLANE) = {word, word, word, word};
+    FOR_EACH_ROLLED(n, (E * size + 15) / 16)
+      as<uint4>(planes + n * PLANE) = {word, word, word, word};
   } else if (size == 2) {
     gather<2>(planes, from, stride * 2, lanes);
   } else if (size == 4) {
@@ -123,7 +149,9 @@ struct Cursor {
 
   DVM_MEMBER void seek(unsigned segment, bool is_inside) {
     first_lane = Int(segment) * (k.tile_lanes * E) + threadIdx.x * k.vector;
-    remaining = DVM_WHOLE_TILES ? 1 << 30 : is_inside ? int(max(min(k.lanes - first_lane, Int(1 << 30)), Int(0))) : 0;
+    remaining = DVM_WHOLE_TILES ? 1 << 30
+                : is_inside     ? int(max(min(k.lanes - first_lane, Int(1 << 30)), Int(0)))
+                                : 0;
   }
 
   // The offset in elements of this thread's row, which most kernels find with one multiply.
@@ -161,7 +189,8 @@ struct Cursor {
     const int stride = V * here(k.tile_lanes);
     FOR_EACH(run, E / V) {
       if (run * stride < remaining)
-        FOR_EACH(piece, (V * Size + 15) / 16) move(run * V * Size + piece * 16, address + piece * 16);
+        FOR_EACH(piece, (V * Size + 15) / 16)
+          move(run * V * Size + piece * 16, address + piece * 16);
       address += stride * Size;
     }
   }
@@ -173,11 +202,15 @@ struct Cursor {
   template <int V, int Size>
   DVM_MEMBER void load_runs(Place planes, const Operand& operand, bool is_reused) const {
     constexpr int BYTES = V * Size < 16 ? V * Size : 16;
-    char* address = reinterpret_cast<char*>(operand.address) + (row_offset(operand) + first_lane) * Size;
+    char* address =
+        reinterpret_cast<char*>(operand.address) + (row_offset(operand) + first_lane) * Size;
     if (is_reused || BYTES < 16)
-      for_each_run<V, Size>(address, [&](int byte, char* from) { start_copy<BYTES>(byte_of(planes, byte), from); });
+      for_each_run<V, Size>(
+          address, [&](int byte, char* from) { start_copy<BYTES>(byte_of(planes, byte), from); });
     else
-      for_each_run<V, Size>(address, [&](int byte, char* from) { start_copy<BYTES, true>(byte_of(planes, byte), from); });
+      for_each_run<V, Size>(address, [&](int byte, char* from) {
+        start_copy<BYTES, true>(byte_of(planes, byte), from);
+      });
   }
 
   // word(n) gives the nth four bytes of the thread's elements, as they are stored.
@@ -186,7 +219,8 @@ struct Cursor {
     constexpr int BYTES = V * Size < 16 ? V * Size : 16;
     for_each_run<V, Size>(address, [&](int byte, char* to) {
       const int n = byte / 4;
-      if constexpr (BYTES == 16) __stwb(reinterpret_cast<uint4*>(to), {word(n), word(n + 1), word(n + 2), word(n + 3)});
+      if constexpr (BYTES == 16)
+        __stwb(reinterpret_cast<uint4*>(to), {word(n), word(n + 1), word(n + 2), word(n + 3)});
       else if constexpr (BYTES == 8) __stwb(reinterpret_cast<uint2*>(to), {word(n), word(n + 1)});
       else __stwb(reinterpret_cast<unsigned*>(to), word(n));
     });
@@ -195,14 +229,16 @@ struct Cursor {
   template <int Size, class Word>
   DVM_MEMBER void store(const Operand& operand, bool in_runs, float (&values)[E], Word word) const {
     char* address = address_of(operand, Size);
-    if (E >= 8 && in_runs && k.vector == 8 && !is_ragged<8>()) return store_runs<8, Size>(address, word);
+    if (E >= 8 && in_runs && k.vector == 8 && !is_ragged<8>())
+      return store_runs<8, Size>(address, word);
     if (in_runs && k.vector == 4 && !is_ragged<4>()) return store_runs<4, Size>(address, word);
     const Lanes mine = lanes();
     DVM_ROLLED
     for (int first = 0; first < E; first += 4) {
       FOR_EACH(n, 4) {
         char* to = address + mine.of(first + n) * operand.lane_stride * Size;
-        if (mine.has(first + n)) as<typename Chunk<Size>::Type>(to) = word(n * Size / 4) >> n * Size % 4 * 8;
+        if (mine.has(first + n))
+          as<typename Chunk<Size>::Type>(to) = word(n * Size / 4) >> n * Size % 4 * 8;
       }
       const float stored[] = {values[0], values[1], values[2], values[3]};
       rotate(values, stored);

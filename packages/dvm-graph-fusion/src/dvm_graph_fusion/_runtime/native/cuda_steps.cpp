@@ -90,7 +90,8 @@ class Decoder {
     const unsigned argument = in.b | (in.flags & FLAG_ONCE ? IS_ONCE : 0);
     const bool is_int = operand.kind == KIND_INT32 || operand.kind == KIND_INT64;
     if (in.flags & FLAG_NARROW || is_int)
-      return step(in.flags & FLAG_NARROW ? NARROW_STORE : INT_STORE, argument | in.a << PLACE_SHIFT);
+      return step(in.flags & FLAG_NARROW ? NARROW_STORE : INT_STORE,
+                  argument | in.a << PLACE_SHIFT);
     fetch(in.a);
     const int handler = operand.kind == KIND_BFLOAT16  ? STORE_BFLOAT16
                         : operand.kind == KIND_FLOAT16 ? STORE_FLOAT16
@@ -130,11 +131,11 @@ class Decoder {
       case OP_STORE: return store(in);
       case OP_LOOP:
       case OP_END: return step(in.opcode);
-#define X(FOLD, FINISH, T, identity, combine)                 \
-  case FOLD:                                                  \
-    if (sizeof(T) == sizeof(float)) fetch(in.a);              \
-    step(FOLD, place_of(in.result));                          \
-    return sizeof(T) == sizeof(float) ? void() : word(in.a);  \
+#define X(FOLD, FINISH, T, identity, combine)                \
+  case FOLD:                                                 \
+    if (sizeof(T) == sizeof(float)) fetch(in.a);             \
+    step(FOLD, place_of(in.result));                         \
+    return sizeof(T) == sizeof(float) ? void() : word(in.a); \
   case FINISH: return step(FINISH, place_of(in.result));
         DVM_REDUCTIONS(X)
 #undef X
@@ -163,7 +164,13 @@ std::string specialization(const CudaKernel& k, int step_count) {
     text += "k." + field + " = " + std::to_string(value) + "; ";
   };
 #define X(field) fix(#field, k.field);
-  X(mode) X(row_rank) X(rank) X(tile_lanes) X(tile_rows) X(vector) X(narrow_offset)
+  X(mode)
+  X(row_rank)
+  X(rank)
+  X(tile_lanes)
+  X(tile_rows)
+  X(vector)
+  X(narrow_offset)
 #undef X
   fix("warp_bytes", specialized_warp_bytes(k));
   if (k.splits == 1) fix("splits", 1);
@@ -178,6 +185,6 @@ std::string specialization(const CudaKernel& k, int step_count) {
   text += "\n#define DVM_PLANES(X)";
   for (int n = 0; n < k.warp_bytes / NARROW_PLANE; ++n) text += " X(" + std::to_string(n) + ")";
   return text + "\n#define DVM_THREADS " + std::to_string(k.tile_lanes * k.tile_rows) +
-         "\n#define DVM_WHOLE_TILES " + std::to_string(whole_tiles) +
-         "\n#define DVM_WHOLE_RUNS " + std::to_string(k.lanes % k.vector == 0) + "\n";
+         "\n#define DVM_WHOLE_TILES " + std::to_string(whole_tiles) + "\n#define DVM_WHOLE_RUNS " +
+         std::to_string(k.lanes % k.vector == 0) + "\n";
 }

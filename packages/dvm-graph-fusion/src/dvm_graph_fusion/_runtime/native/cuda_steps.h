@@ -11,7 +11,11 @@ constexpr int PLANE = 32 * 16, NARROW_PLANE = 32 * 8, SPREAD_PLANES = 2;
 constexpr unsigned IS_SPREAD = 1 << 23;
 
 // Ops that read any kind of second operand directly. Others need it in float32 planes.
-#define DVM_DIRECT_OPS(X) X(ADD, a + b) X(SUB, a - b) X(MUL, a * b) X(MAXIMUM, v_maximum(a, b))
+#define DVM_DIRECT_OPS(X) \
+  X(ADD, a + b)           \
+  X(SUB, a - b)           \
+  X(MUL, a* b)            \
+  X(MAXIMUM, v_maximum(a, b))
 
 // Handlers beyond the opcodes. Each group is in the order of Source or of item size.
 enum Source { FROM_BFLOAT16, FROM_FLOAT16, FROM_NARROW, FROM_CONSTANT, FROM_FLOAT32, FROM_BOOL };
@@ -21,11 +25,30 @@ enum Handler {
   FETCH_LAST = FETCH + FROM_BOOL,
   DVM_DIRECT_OPS(X)
 #undef X
-  SQUARE, SPREAD, PUT, WAIT, STOP,
-  RARE_OP, NARROW_OP, INT_OP, NARROW_LOAD, NARROW_STORE, INT_STORE, POSITION_LOAD, STRIDED_LOAD,
+      SQUARE,
+  SPREAD,
+  PUT,
+  WAIT,
+  STOP,
+  RARE_OP,
+  NARROW_OP,
+  INT_OP,
+  NARROW_LOAD,
+  NARROW_STORE,
+  INT_STORE,
+  POSITION_LOAD,
+  STRIDED_LOAD,
   // Aligned runs of 4 or 8 elements, by bytes to a run.
-  LOAD_1_BY_4, LOAD_1_BY_8, LOAD_2_BY_4, LOAD_2_BY_8, LOAD_4_BY_4, LOAD_4_BY_8,
-  STORE_BFLOAT16, STORE_FLOAT16, STORE_FLOAT32, STORE_BOOL,
+  LOAD_1_BY_4,
+  LOAD_1_BY_8,
+  LOAD_2_BY_4,
+  LOAD_2_BY_8,
+  LOAD_4_BY_4,
+  LOAD_4_BY_8,
+  STORE_BFLOAT16,
+  STORE_FLOAT16,
+  STORE_FLOAT32,
+  STORE_BOOL,
 };
 
 // These share one handler, which calls a function for each element. Compounds are never decoded.

@@ -145,7 +145,8 @@ Fault run_on_cpu(const Kernel& kernel) {
     Job& job = *static_cast<Job*>(context);
     if (const Fault fault = cpu_machine->run(job.kernel, first, end)) job.fault = fault;
   };
-  return torch.parallel_for(0, tiles, kernel.grain, run_range, &job) ? FAULT_MEMORY : job.fault.load();
+  return torch.parallel_for(0, tiles, kernel.grain, run_range, &job) ? FAULT_MEMORY
+                                                                     : job.fault.load();
 }
 
 int launch_on_cuda(const CudaKernel& decoded, Int blocks, void* function, void* stream) {

@@ -21,7 +21,9 @@ DVM_INLINE Real v_gelu_slope(Real a) {
   return normal_cdf(a) + a * (v_exp(-0.5f * a * a) * (0.5f * SQRT_2_OVER_PI));
 }
 
-DVM_INLINE Real gelu_inner(Real a) { return v_tanh(SQRT_2_OVER_PI * (a + GELU_CUBIC * (a * a * a))); }
+DVM_INLINE Real gelu_inner(Real a) {
+  return v_tanh(SQRT_2_OVER_PI * (a + GELU_CUBIC * (a * a * a)));
+}
 DVM_INLINE Real v_gelu_tanh(Real a) { return 0.5f * a * (1.0f + gelu_inner(a)); }
 
 DVM_INLINE Real v_gelu_tanh_slope(Real a) {

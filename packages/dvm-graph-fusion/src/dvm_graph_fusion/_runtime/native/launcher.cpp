@@ -85,7 +85,8 @@ struct Plan {
 
 struct KeyHash {
   size_t operator()(const std::vector<Int>& key) const {
-    return std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), 8 * key.size()});
+    return std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(key.data()), 8 * key.size()});
   }
 };
 
@@ -93,7 +94,9 @@ struct KeyHash {
 struct Buffers {
   std::vector<PyObject*> objects;
   std::vector<char*> pointers;
-  ~Buffers() { for (PyObject* object : objects) Py_XDECREF(object); }
+  ~Buffers() {
+    for (PyObject* object : objects) Py_XDECREF(object);
+  }
 };
 
 class Launcher {
@@ -114,14 +117,16 @@ class Launcher {
 
     const CudaContextGuard context(cuda_context);
     allocate_buffers(*plan, args, buffers);
-    void* stream = cuda_context ? PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get())
-                                : nullptr;
+    void* stream = cuda_context
+                       ? PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get())
+                       : nullptr;
     for (const Launch& launch : plan->launches) run(launch, args, buffers, stream);
 
     PyObject* outputs = checked(PyTuple_New(plan->outputs.size()));
     for (size_t n = 0; n < plan->outputs.size(); ++n) {
       const size_t buffer = plan->outputs[n];
-      PyObject* output = buffer < kinds.size() ? PyTuple_GetItem(args, buffer) : buffers.objects[buffer];
+      PyObject* output =
+          buffer < kinds.size() ? PyTuple_GetItem(args, buffer) : buffers.objects[buffer];
       PyTuple_SetItem(outputs, n, Py_NewRef(output));
     }
     return outputs;
@@ -151,7 +156,8 @@ class Launcher {
     const Object made = own(PyObject_Call(make_plan.get(), args, nullptr));
     const auto plan = made.get() == Py_None ? nullptr : read_plan(made.get(), args);
     // Held by value here, so that eviction cannot free a plan that another thread is running.
-    if (plans.size() >= MAX_PLANS) plans.erase(std::next(plans.begin(), KeyHash()(key) % MAX_PLANS));
+    if (plans.size() >= MAX_PLANS)
+      plans.erase(std::next(plans.begin(), KeyHash()(key) % MAX_PLANS));
     return plans[key] = plan;
   }
 
@@ -169,7 +175,8 @@ class Launcher {
     for (Py_ssize_t n = 0; n < PyList_Size(allocations); ++n) {
       Int buffer, donor, bytes;
       PyObject* arguments;
-      if (!PyArg_ParseTuple(PyList_GetItem(allocations, n), "LLLO", &buffer, &donor, &bytes, &arguments))
+      if (!PyArg_ParseTuple(PyList_GetItem(allocations, n), "LLLO", &buffer, &donor, &bytes,
+                            &arguments))
         throw PythonError{};
       const bool has_donor = donor >= 0 && donor < Int(kinds.size()) && bytes <= extents[donor];
       if (buffer < Int(kinds.size()) || buffer > 1 << 20 || !(has_donor || donor == -1) ||
@@ -177,7 +184,8 @@ class Launcher {
         fail(PyExc_ValueError, "malformed plan: a bad allocation");
       if (Int(extents.size()) <= buffer) extents.resize(buffer + 1);
       extents[buffer] = bytes;
-      plan->allocations.push_back({size_t(buffer), arguments == Py_None ? nullptr : borrow(arguments), donor, bytes});
+      plan->allocations.push_back(
+          {size_t(buffer), arguments == Py_None ? nullptr : borrow(arguments), donor, bytes});
     }
     plan->buffer_count = extents.size();
 
@@ -237,7 +245,8 @@ class Launcher {
     for (int n = 0; n < kernel.operand_count; ++n) {
       Operand& operand = kernel.operands[n];
       if (operand.kind != KIND_POSITION)
-        operand.address = Int(buffers.pointers[operand.buffer] + operand.address * item_size(operand.kind));
+        operand.address =
+            Int(buffers.pointers[operand.buffer] + operand.address * item_size(operand.kind));
     }
     for (int n = 0; n < kernel.constant_count; ++n) {
       if (kernel.constant_arguments[n] < 0) continue;
@@ -279,7 +288,8 @@ class Launcher {
     // An address with another alignment gives other steps.
     const std::vector<unsigned>& steps = launch.specialized_steps;
     void* function = launch.cuda_function;
-    if (launch.specialized && std::equal(steps.begin(), steps.end(), decoded.steps, decoded.steps + words)) {
+    if (launch.specialized &&
+        std::equal(steps.begin(), steps.end(), decoded.steps, decoded.steps + words)) {
       function = launch.specialized;
       decoded.warp_bytes = specialized_warp_bytes(kernel);
     }
@@ -307,10 +317,14 @@ PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject*) {
                           &current_stream, &context, &specialize))
       throw PythonError{};
     if (context) link_cuda();
-    std::unique_ptr<Launcher> launcher(new Launcher{
-        kinds, borrow(make_plan), borrow(fall_back), borrow(allocate), borrow(current_stream),
-        borrow(specialize),
-        reinterpret_cast<void*>(context), {}});
+    std::unique_ptr<Launcher> launcher(new Launcher{kinds,
+                                                    borrow(make_plan),
+                                                    borrow(fall_back),
+                                                    borrow(allocate),
+                                                    borrow(current_stream),
+                                                    borrow(specialize),
+                                                    reinterpret_cast<void*>(context),
+                                                    {}});
     PyObject* self = checked(PyType_GenericAlloc(type, 0));
     launcher_of(self) = launcher.release();
     return self;
@@ -360,13 +374,15 @@ PyObject* verify(PyObject*, PyObject* args) {
       throw PythonError{};
     if (size != sizeof(Kernel)) fail(PyExc_ValueError, "malformed bytecode: wrong length");
     std::vector<Int> extents;
-    for (Py_ssize_t n = 0; n < PyList_Size(lengths); ++n) extents.push_back(as_int(PyList_GetItem(lengths, n)));
+    for (Py_ssize_t n = 0; n < PyList_Size(lengths); ++n)
+      extents.push_back(as_int(PyList_GetItem(lengths, n)));
     Kernel kernel;
     std::memcpy(&kernel, bytes, size);
     const std::string problem = prepare(kernel, for_cuda, extents);
     if (!problem.empty()) fail(PyExc_ValueError, "malformed bytecode: " + problem);
     CudaKernel decoded;
-    const std::string text = for_cuda ? specialization(decoded, decode_for_cuda(kernel, decoded)) : "";
+    const std::string text =
+        for_cuda ? specialization(decoded, decode_for_cuda(kernel, decoded)) : "";
     return PyUnicode_FromString(text.c_str());
   });
 }
@@ -380,13 +396,15 @@ PyType_Slot launcher_slots[] = {{Py_tp_new, reinterpret_cast<void*>(launcher_new
                                 {Py_tp_methods, launcher_methods},
                                 {}};
 
-PyType_Spec launcher_spec = {"dvm_graph_fusion._runtime._native.Launcher", sizeof(LauncherObject), 0,
-                             Py_TPFLAGS_DEFAULT, launcher_slots};
+PyType_Spec launcher_spec = {"dvm_graph_fusion._runtime._native.Launcher", sizeof(LauncherObject),
+                             0, Py_TPFLAGS_DEFAULT, launcher_slots};
 
 PyMethodDef functions[] = {
-    {"link", link_libraries, METH_VARARGS, "Finds torch's functions. Returns the probe tensor's address."},
+    {"link", link_libraries, METH_VARARGS,
+     "Finds torch's functions. Returns the probe tensor's address."},
     {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
-    {"verify", verify, METH_VARARGS, "Checks bytecode. For CUDA, returns what would specialize it."},
+    {"verify", verify, METH_VARARGS,
+     "Checks bytecode. For CUDA, returns what would specialize it."},
     {}};
 
 PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
@@ -397,7 +415,8 @@ PyMODINIT_FUNC PyInit__native() {
   return guarded([] {
     const Object module = own(PyModule_Create(&module_definition));
     cdata_name = checked(PyUnicode_InternFromString("_cdata"));
-    if (PyModule_AddObjectRef(module.get(), "Launcher", own(PyType_FromSpec(&launcher_spec)).get()) ||
+    if (PyModule_AddObjectRef(module.get(), "Launcher",
+                              own(PyType_FromSpec(&launcher_spec)).get()) ||
         PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS))
       throw PythonError{};
     return Py_NewRef(module.get());

@@ -39,7 +39,8 @@ void check_shape(Kernel& k, bool for_cuda) {
   const Int tile = Int(k.tile_lanes) * k.tile_rows;
   if (for_cuda) {
     require(k.elements >= 4 && is_power_of_two(k.elements) && tile <= 1024, "bad block");
-    require((k.vector == 1 || k.vector == 4 || k.vector == 8) && k.vector <= k.elements, "bad vector");
+    require((k.vector == 1 || k.vector == 4 || k.vector == 8) && k.vector <= k.elements,
+            "bad vector");
     require(k.mode != MODE_ROW || tile % 32 == 0, "a row reduction needs whole warps");
     require(k.mode != MODE_COLUMN || is_power_of_two(k.tile_rows), "bad column block");
   } else {
@@ -65,7 +66,8 @@ void check_shape(Kernel& k, bool for_cuda) {
   } else {
     k.rounds = k.mode == MODE_ROW ? k.segments * k.loops : 1;
   }
-  require(k.rounds <= MAX_COUNT && (!for_cuda || count_tiles(k, true) <= MAX_COUNT), "too many tiles");
+  require(k.rounds <= MAX_COUNT && (!for_cuda || count_tiles(k, true) <= MAX_COUNT),
+          "too many tiles");
   require(k.splits <= k.rounds, "more parts than rounds");
 }
 
@@ -86,7 +88,8 @@ void check_operands(const Kernel& k, const std::vector<Int>& extents) {
     for (int axis = 0; axis < k.rank; ++axis) reach(k.sizes[axis], operand.strides[axis]);
     if (operand.kind == KIND_POSITION) continue;
     require(within(operand.buffer, 0, Int(extents.size()) - 1), "unknown buffer");
-    require(last < extents[operand.buffer] / item_size(operand.kind), "an operand is out of bounds");
+    require(last < extents[operand.buffer] / item_size(operand.kind),
+            "an operand is out of bounds");
   }
 }
 
@@ -129,7 +132,9 @@ class CodeChecker {
   State accumulator;
 
   template <class T>
-  static Type type_of() { return sizeof(T) == sizeof(Int) ? INT : FLOAT; }
+  static Type type_of() {
+    return sizeof(T) == sizeof(Int) ? INT : FLOAT;
+  }
   static Type type_of(int kind) { return kind == KIND_INT32 || kind == KIND_INT64 ? INT : FLOAT; }
 
   State& state(unsigned reg, Type type, bool narrow_only, bool takes_accumulator) {
@@ -165,11 +170,13 @@ class CodeChecker {
     const bool is_narrow = is_total ? for_cuda && k.mode == MODE_ROW : in.flags & FLAG_NARROW;
     require((kind_of(in.result) == KIND_NARROW) == is_narrow, "a result of the wrong width");
     require(in.opcode == OP_LOAD || is_narrow || kind_of(in.result) == KIND_ACCUMULATOR ||
-                kind_of(in.result) == (type == INT ? KIND_INT64 : KIND_FLOAT32), "bad result kind");
+                kind_of(in.result) == (type == INT ? KIND_INT64 : KIND_FLOAT32),
+            "bad result kind");
     State& result = state(in.result, type, false, takes_accumulator);
     require(loop_start < 0 || (result.read_in_loop_at != loop_start && !result.is_total),
             "a loop overwrites what its next round needs");
-    require(loop_start < 0 || !is_total || result.written_at < loop_start, "a total is overwritten");
+    require(loop_start < 0 || !is_total || result.written_at < loop_start,
+            "a total is overwritten");
     result = {type, is_total, at};
     if (takes_accumulator) accumulator = {FLOAT, false, at};
   }
@@ -215,18 +222,18 @@ class CodeChecker {
           if (reg.written_at > loop_start && !reg.is_total) reg = {};
         loop_start = -1;
         return;
-#define X(FOLD, FINISH, T, identity, combine)                                              \
-  case FOLD:                                                                               \
-    require(k.mode != MODE_ELEMENTWISE && looped == (loop_start >= 0) && is_wide,          \
-            "a misplaced fold");                                                           \
-    read(in, in.a, type_of<T>(), type_of<T>() == FLOAT);                                   \
-    if (type_of<T>() == FLOAT) accumulator = {FLOAT, false, at};                           \
-    return write(at, type_of<T>(), false, true);                                           \
-  case FINISH: {                                                                           \
-    State& total = state(in.result, type_of<T>(), false, false);                           \
-    require(loop_start < 0 && total.is_total && total.type == type_of<T>(), "no total");   \
-    total.is_total = false;                                                                \
-    return;                                                                                \
+#define X(FOLD, FINISH, T, identity, combine)                                            \
+  case FOLD:                                                                             \
+    require(k.mode != MODE_ELEMENTWISE && looped == (loop_start >= 0) && is_wide,        \
+            "a misplaced fold");                                                         \
+    read(in, in.a, type_of<T>(), type_of<T>() == FLOAT);                                 \
+    if (type_of<T>() == FLOAT) accumulator = {FLOAT, false, at};                         \
+    return write(at, type_of<T>(), false, true);                                         \
+  case FINISH: {                                                                         \
+    State& total = state(in.result, type_of<T>(), false, false);                         \
+    require(loop_start < 0 && total.is_total && total.type == type_of<T>(), "no total"); \
+    total.is_total = false;                                                              \
+    return;                                                                              \
   }
         DVM_REDUCTIONS(X)
 #undef X
@@ -235,8 +242,7 @@ class CodeChecker {
         DVM_FLOAT_OPS(X)
         DVM_INT_OPS(X)
 #undef X
-      default:
-        require(false, "unknown opcode");
+      default: require(false, "unknown opcode");
     }
   }
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from support import DEVICES, ROUTES, compiled, fused_ops
-from torch._dynamo.utils import guard_failures
 
 SIZES = {
     "hidden_size": 32,
@@ -31,7 +30,10 @@ MODELS = {
         )
     ),
     "vit": lambda: transformers.ViTForImageClassification(
-        transformers.ViTConfig(**SIZES, **QUIET, image_size=16, patch_size=4)
+        transformers.ViTConfig(
+            **SIZES, **QUIET, image_size=16, patch_size=4,
+            problem_type="single_label_classification",
+        )
     ),
 }  # fmt: skip
 
@@ -77,9 +79,8 @@ def test_forward_and_backward_match_eager(name, route, dynamic, device):
     torch.testing.assert_close(step(run, inputs), step(forward, inputs))
     if dynamic:
         inputs = batch(name, 5, 14, device)
-        torch.testing.assert_close(step(run, inputs), step(forward, inputs))
-        # On CUDA, PyTorch's own convolution and attention guard on sizes.
-        assert device == "cuda" or not any(guard_failures.values())
+        with torch.compiler.set_stance("fail_on_recompile"):
+            torch.testing.assert_close(step(run, inputs), step(forward, inputs))
     assert {"add", "sum"} <= fused_ops()
 
 

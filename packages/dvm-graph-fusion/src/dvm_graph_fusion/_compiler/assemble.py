@@ -9,8 +9,8 @@ from .._ir.ops import ITEM_SIZES, OPS, REDUCTIONS
 from .._ir.sizes import evaluate
 from . import bytecode
 from .bytecode import KIND_SHIFT, OPCODES, Flag, Instruction, Kind, Mode, Variant
-from .kernel import Kernel, Node
-from .listing import CONSTANTS, DIRECT_OPS, Step, listing, with_compounds, with_widened_loads
+from .kernel import CONSTANTS, Kernel, Node
+from .listing import DIRECT_OPS, Step, listing, with_compounds, with_widened_loads
 
 PLANE_BYTES = 16
 """A CUDA thread's registers are in shared memory, in planes of this many bytes."""

@@ -9,7 +9,7 @@ from .._ir.program import Program, Value
 from .._ir.sizes import Shape, Size, at_most, exact_quotient, product
 from . import indexing
 from .indexing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
-from .kernel import POSITION, Access, Kernel, Node, Store, result_is_int
+from .kernel import CONSTANTS, POSITION, Access, Kernel, Node, Store, result_is_int
 
 
 class Home(NamedTuple):
@@ -149,7 +149,7 @@ class Draft:
     def _is_substantial(self, position: int, index: Index) -> bool:
         """Sharing a constant, or a broadcast weight, is no reason to share a kernel."""
         missing = set(range(len(self.sizes))) - indexing.axes_of(index)
-        is_constant = self.program.values[position].op in ("constant", "size", "scalar")
+        is_constant = self.program.values[position].op in CONSTANTS
         return not is_constant and missing <= self.reduced
 
     def _compute(self, position: int, index: Index) -> int:

@@ -11,6 +11,9 @@ from .indexing import Form, Index, along, axes_of, combine
 # The planner appends the number of parts of a split reduction to the arguments.
 SPLITS = argument(-1)
 
+CONSTANTS = ("constant", "size", "scalar")
+"""Ops whose value is the same at every point of the loop nest."""
+
 POSITION = "position"
 """The dtype of an access that reads no memory and yields its own offset."""
 

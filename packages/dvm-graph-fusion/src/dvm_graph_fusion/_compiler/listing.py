@@ -6,9 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._ir.ops import HALVES, OPS, REDUCTIONS
-from .kernel import Kernel, Node
-
-CONSTANTS = ("constant", "size", "scalar")
+from .kernel import CONSTANTS, Kernel, Node
 
 DIRECT_OPS = ("add", "sub", "mul", "maximum")
 """On CUDA these read a 16-bit second operand as it was loaded. See ``native/cuda_steps.h``."""

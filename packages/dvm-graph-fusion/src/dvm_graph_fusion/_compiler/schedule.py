@@ -14,7 +14,7 @@ from . import indexing
 from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
 from .draft import DoesNotFitError, Draft, Home, NeedsBufferError, Task
 from .indexing import ORIGIN, Form, Index, along, combine
-from .kernel import Buffer, Kernel, Store
+from .kernel import CONSTANTS, Buffer, Kernel, Store
 from .listing import longest_listing
 
 RECENT_KERNELS = 6
@@ -225,7 +225,7 @@ def _unrounded(kernel: Kernel, store: Store) -> Store:
 
 
 def _fits(kernel: Kernel) -> bool:
-    constants = sum(node.op in ("constant", "size", "scalar") for node in kernel.nodes)
+    constants = sum(node.op in CONSTANTS for node in kernel.nodes)
     reductions = sum(node.op in REDUCTIONS for node in kernel.nodes)
     return (
         longest_listing(kernel) <= MAX_INSTRUCTIONS

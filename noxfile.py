@@ -1,125 +1,160 @@
 """The workspace's sessions. ``./dev`` runs them after installing nox."""
 
-import os
+import itertools
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import nox
 
-PROJECT = nox.project.load_toml("pyproject.toml")
-PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
-DVM = Path("packages/dvm-graph-fusion")
-HOOKS = Path("packages/npu-inductor-hooks")
-TORCH = "torch==2.13.0"
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
+
+from distributions import DVM, HOOKS, PACKAGES, Package, built
+from environments import HOME, THIS_PYTHON, Environment, dependency_group, layer, torch_alone
+from jobs import Job, pytest_job, run_jobs, suite_jobs
+
+nox.options.default_venv_backend = "none"
+
+INTEGRATION = Path("tests-integration")
+SUITES = (*(package.folder for package in PACKAGES), INTEGRATION, Path("packages/_shared"))
+COMBINATIONS = {
+    "+".join(package.short_name for package in packages): packages
+    for size in range(len(PACKAGES), 0, -1)
+    for packages in itertools.combinations(PACKAGES, size)
+}
+PYTHON_FOR_TORCH = {
+    "2.11": "3.11",
+    "2.12": "3.12",
+    "2.13": "3.13",
+    "2.14": "3.12",
+    "2.15": "3.13",
+    "2.16": "3.11",
+}
 
 
-def use_environment(session: nox.Session, name: str, *requirements: str) -> None:
-    """Sessions share environments, since each holds a copy of torch."""
-    folder = Path(".nox", name).resolve()
-    if not (folder / "bin" / "pip").exists():
-        session.run("python3", "-m", "venv", "--clear", folder)
-    # nox looks programs up on this process's own PATH.
-    os.environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    session.run(folder / "bin" / "python", "-m", "pip", "install", "--quiet", *requirements)
+@cache
+def everyday() -> Environment:
+    """All the packages, editable."""
+    environment = layer("everyday", dependency_group("test"), torch_alone())
+    return environment.install(*(f"--editable=./{package.folder}" for package in PACKAGES))
 
 
-def editable(*packages: Path) -> list[str]:
-    return [f"--editable=./{package}" for package in packages]
+def with_wheels(name: str, packages: Sequence[Package], *parents: Environment) -> Environment:
+    wheels = [built(package, "wheel") for package in packages]
+    return layer(name, *parents, fresh=True).install("--no-deps", "--no-compile", *wheels)
 
 
-_installed: set[str] = set()
+def python(session: nox.Session, environment: Environment, *arguments: str | Path) -> None:
+    session.run(environment.python, *arguments, env=environment.variables)
 
 
-def use_everyday_environment(session: nox.Session) -> None:
-    groups = nox.project.dependency_groups(PROJECT, "test", "lint")
-    first_use = [] if _installed else editable(*PACKAGES)
-    use_environment(session, "everyday", TORCH, *groups, *first_use)
-    _installed.add("everyday")
-
-
-def run_suites(session: nox.Session, *options: str) -> None:
-    """Each suite has a process of its own, as their helper modules share names."""
-    suites = session.posargs or [*PACKAGES, Path("packages/_shared"), Path("tests-integration")]
-
-    def passes(suite: str | Path) -> bool:
-        finished = subprocess.run(
-            ["pytest", "--quiet", "-p", "no:cacheprovider", *options, suite],
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        print(f"\n{suite}\n{finished.stdout}", flush=True)
-        return finished.returncode == 0
-
-    session.log(f"Running {len(suites)} suites; each prints when it is done.")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        outcomes = list(pool.map(passes, suites))
-    failed = [str(suite) for suite, passed in zip(suites, outcomes, strict=True) if not passed]
-    if failed:
-        session.error(f"tests failed in {', '.join(failed)}")
-
-
-@nox.session(python=False)
+@nox.session
 def demo(session: nox.Session) -> None:
     """Run a pretrained model through eager, Inductor and dvm."""
-    use_environment(session, "everyday", TORCH, *editable(DVM), "transformers>=5.17,<6")
-    session.run("python", DVM / "examples" / "demo.py", *session.posargs)
+    environment = layer("demo", torch_alone()).install(f"./{DVM.folder}[demo]")
+    python(session, environment, DVM.folder / "examples" / "demo.py", *session.posargs)
 
 
-@nox.session(python=False)
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy on each package's source."""
-    use_everyday_environment(session)
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
+    environment = layer("lint", dependency_group("lint"), dependency_group("test"), torch_alone())
+    python(session, environment, "-m", "ruff", "check", ".")
+    python(session, environment, "-m", "ruff", "format", "--check", ".")
     for package in PACKAGES:
-        session.run("mypy", package / "src")
+        python(session, environment, "-m", "mypy", package.folder / "src")
 
 
-@nox.session(python=False)
+@nox.session
 def tests(session: nox.Session) -> None:
     """Every test suite, or those named after ``--``."""
-    use_everyday_environment(session)
-    run_suites(session)
+    run_jobs(session, suite_jobs(everyday(), session.posargs or SUITES))
 
 
-@nox.session(python=False)
+@nox.session
 def quick(session: nox.Session) -> None:
     """The tests that need no download and little compiling."""
-    use_everyday_environment(session)
-    run_suites(session, "-m", "not slow and not pretrained")
+    suites = session.posargs or SUITES
+    run_jobs(session, suite_jobs(everyday(), suites, "-m", "not slow and not pretrained"))
 
 
-@nox.session(python=False)
+def combination_job(name: str, *options: str) -> Job:
+    packages = COMBINATIONS[name]
+    return pytest_job(
+        with_wheels(f"combinations/{name}", packages, dependency_group("test"), torch_alone()),
+        INTEGRATION,
+        *options,
+        EXPECTED_PACKAGES=",".join(package.name for package in packages),
+        # The suite keeps its graphs apart by a tag, so the combinations can share C++ kernels.
+        TORCHINDUCTOR_CACHE_DIR=str(HOME / "combinations" / "kernels"),
+    )
+
+
+@nox.session
+@nox.parametrize("name", list(COMBINATIONS), ids=list(COMBINATIONS))
+def combination(session: nox.Session, name: str) -> None:
+    """The integration suite, with just these wheels installed."""
+    run_jobs(session, {name: combination_job(name, *session.posargs)})
+
+
+@nox.session
+def matrix(session: nox.Session) -> None:
+    """Every combination, several at a time."""
+    run_jobs(session, {name: combination_job(name, *session.posargs) for name in COMBINATIONS})
+
+
+def with_version(torch: str, python: str) -> Environment:
+    parents = dependency_group("test", python), torch_alone(torch, python)
+    return with_wheels(f"versions/{torch}", PACKAGES, *parents)
+
+
+@nox.session
+@nox.parametrize("torch", list(PYTHON_FOR_TORCH), ids=list(PYTHON_FOR_TORCH))
+def version(session: nox.Session, torch: str) -> None:
+    """The suites, less the downloads, on wheels with this torch and one of the Pythons."""
+    environment = with_version(torch, PYTHON_FOR_TORCH[torch])
+    run_jobs(session, suite_jobs(environment, session.posargs or SUITES, "-m", "not pretrained"))
+
+
+@nox.session
+def oldest_and_newest(session: nox.Session) -> None:
+    """The integration suite on the two ends of the range of torch versions."""
+    oldest, *_, newest = PYTHON_FOR_TORCH
+    jobs = {
+        f"torch {torch}": pytest_job(with_version(torch, THIS_PYTHON), INTEGRATION)
+        for torch in (oldest, newest)
+    }
+    run_jobs(session, jobs)
+
+
+@nox.session
 def torch_npu(session: nox.Session) -> None:
     """The Ascend tests against the real torch_npu, over stand-in CANN libraries."""
-    requirements = HOOKS / "tests" / "requirements-torch-npu.txt"
-    use_environment(session, "torch-npu", f"-r{requirements}", "pytest", *editable(DVM, HOOKS))
-    session.env.update(REQUIRE_TORCH_NPU="1", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
-    for suite in (HOOKS, DVM / "tests" / "ascend"):
-        session.run("pytest", "--quiet", suite)
+    environment = with_wheels("torch-npu", (DVM, HOOKS), dependency_group("test"), torch_alone())
+    environment.install("-r", HOOKS.folder / "tests" / "requirements-torch-npu.txt")
+    suites = (DVM.folder / "tests" / "ascend", HOOKS.folder)
+    variables = {"REQUIRE_TORCH_NPU": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    run_jobs(session, suite_jobs(environment, suites, **variables))
 
 
-@nox.session(python=False)
+@nox.session
 def opinfo(session: nox.Session) -> None:
     """dvm-graph-fusion on every OpInfo sample, and on more random graphs."""
-    use_everyday_environment(session)
-    files = [DVM / "tests" / name for name in ("test_opinfo.py", "test_random_graphs.py")]
-    session.run("pytest", "--quiet", "--all-samples", *files)
+    files = [DVM.folder / "tests" / name for name in ("test_opinfo.py", "test_random_graphs.py")]
+    run_jobs(session, suite_jobs(everyday(), files, "--all-samples"))
 
 
-@nox.session(python=False)
+@nox.session
 def sanitizers(session: nox.Session) -> None:
     """dvm-graph-fusion's CPU machines under AddressSanitizer and UBSan."""
-    use_everyday_environment(session)
     copy = Path(session.create_tmp(), "dvm").resolve()
     shutil.rmtree(copy, ignore_errors=True)
-    shutil.copytree(DVM, copy)
+    shutil.copytree(DVM.folder, copy)
     flags = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-    session.run("python", copy / "hatch_build.py", *flags)
+    python(session, everyday(), copy / "hatch_build.py", *flags)
     # libstdc++ must be there when AddressSanitizer looks for the function that throws.
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
@@ -130,12 +165,12 @@ def sanitizers(session: nox.Session) -> None:
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
     )
-    files = [DVM / "tests" / f"test_{name}.py" for name in ("op_table", "kernels", "runtime")]
-    session.run("pytest", "--quiet", "--capture=sys", "-m", "not slow", *files)
+    names = ("op_table", "kernels", "runtime")
+    files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
+    python(session, everyday(), "-m", "pytest", "-q", "--capture=sys", "-m", "not slow", *files)
 
 
-@nox.session(python=False)
+@nox.session
 def benchmark(session: nox.Session) -> None:
     """dvm-graph-fusion beside eager, aot_eager and Inductor."""
-    use_everyday_environment(session)
-    session.run("python", DVM / "benchmarks" / "run.py", *session.posargs)
+    python(session, everyday(), DVM.folder / "benchmarks" / "run.py", *session.posargs)

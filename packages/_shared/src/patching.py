@@ -1,5 +1,6 @@
 """Reversible patches that wrap an attribute and delegate to it."""
 
+import _imp
 import functools
 import importlib
 import sys
@@ -37,35 +38,49 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
     For a module, copies that other modules imported by value are patched too. A wrapper that
     somebody has wrapped in turn cannot be taken out on exit, so it becomes a pass-through.
     """
-    original = getattr(owner, name)
-    inherited = name not in vars(owner)
     active = True
 
-    @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if active:
             return around(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    # functools.wraps does not carry these over from a memoised function.
-    for method in ("cache_clear", "cache_info"):
-        if hasattr(original, method):
-            setattr(wrapper, method, getattr(original, method))
-
-    for holder in _holders(owner, name, original):
-        setattr(holder, name, wrapper)
+    with _exclusively():
+        original = getattr(owner, name)
+        inherited = name not in vars(owner)
+        functools.update_wrapper(wrapper, original)
+        # update_wrapper does not carry these over from a memoised function.
+        for method in ("cache_clear", "cache_info"):
+            if hasattr(original, method):
+                setattr(wrapper, method, getattr(original, method))
+        for holder in _holders(owner, name, original):
+            setattr(holder, name, wrapper)
     try:
         yield
     finally:
-        active = False
-        # The mark points at the wrapper itself, because functools.wraps copies attributes.
-        vars(wrapper)["_retired_patch"] = wrapper
-        restored = _skip_retired(original)
-        for holder in _holders(owner, name, wrapper):
-            if holder is owner and inherited:
-                delattr(holder, name)
-            else:
-                setattr(holder, name, restored)
+        with _exclusively():
+            active = False
+            # The mark points at the wrapper itself, because functools.wraps copies attributes.
+            vars(wrapper)["_retired_patch"] = wrapper
+            restored = _skip_retired(original)
+            for holder in _holders(owner, name, wrapper):
+                if holder is owner and inherited:
+                    delattr(holder, name)
+                else:
+                    setattr(holder, name, restored)
+
+
+@contextmanager
+def _exclusively() -> Iterator[None]:
+    """Keeps two packages in two threads from overwriting each other's wrapper.
+
+    The copies of this file share no state, so they use Python's import lock. Import nothing inside.
+    """
+    _imp.acquire_lock()
+    try:
+        yield
+    finally:
+        _imp.release_lock()
 
 
 def _holders(owner: Any, name: str, value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Settings common to every test suite in the workspace."""
 
+import logging
 import os
 import tempfile
 
@@ -25,3 +26,11 @@ def _fake_mode_on_the_main_thread():
 
     with FakeTensorMode():
         pass
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_structured_traces():
+    """pytest adds a handler to a logger that does not propagate, and torch then traces for it."""
+    import torch  # noqa: F401 (sets the logger up)
+
+    logging.getLogger("torch.__trace").propagate = True

@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
 from distributions import DVM, HOOKS, PACKAGES, Package, built
 from environments import HOME, THIS_PYTHON, Environment, dependency_group, layer, torch_alone
+from installs import SOURCES, install_job
 from jobs import Job, pytest_job, run_jobs, suite_jobs
 
 nox.options.default_venv_backend = "none"
@@ -128,6 +129,35 @@ def oldest_and_newest(session: nox.Session) -> None:
         for torch in (oldest, newest)
     }
     run_jobs(session, jobs)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Install each package alone from its wheel, its sdist and git, and run its README example."""
+    jobs = {
+        f"{package.name} from {source}": install_job(package, source)
+        for source in session.posargs or SOURCES
+        for package in PACKAGES
+    }
+    run_jobs(session, jobs)
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Put the sdist and wheel for the tag given after ``--`` in dist/."""
+    tags = {package.tag: package for package in PACKAGES}
+    if len(session.posargs) != 1 or session.posargs[0] not in tags:
+        session.error(f"give one tag that matches a package's version: {', '.join(tags)}")
+    package, output = tags[session.posargs[0]], Path("dist", session.posargs[0])
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir(parents=True)
+    tools, wheel = dependency_group("release"), built(package, "wheel")
+    shutil.copy(built(package, "sdist"), output)
+    if wheel.name.endswith("-any.whl"):
+        shutil.copy(wheel, output)
+    else:  # An index takes a compiled wheel only with a manylinux tag.
+        python(session, tools, "-m", "auditwheel", "repair", "--wheel-dir", output, wheel)
+    python(session, tools, "-m", "twine", "check", "--strict", *output.iterdir())
 
 
 @nox.session

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import nox
+
 from environments import HOME, dependency_group, run
 
 

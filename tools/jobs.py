@@ -1,28 +1,35 @@
-"""Runs pytest in several processes at once, each with one thread."""
+"""Runs several processes at once, each with one thread."""
 
 import os
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import nox
+
 from environments import Environment
 
 Job = Callable[[], subprocess.CompletedProcess[str]]
 
 
-def pytest_job(environment: Environment, *arguments: str | Path, **variables: str) -> Job:
-    return partial(
-        subprocess.run,
-        [environment.python, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *arguments],
+def captured(
+    environment: Environment, *command: str | Path, cwd: str | None = None, **variables: str
+) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        cwd=cwd,
         env={**os.environ, **environment.variables, "OMP_NUM_THREADS": "1", **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def pytest_job(environment: Environment, *arguments: str | Path, **variables: str) -> Job:
+    pytest = (environment.python, "-m", "pytest", "--quiet", "-p", "no:cacheprovider")
+    return lambda: captured(environment, *pytest, *arguments, **variables)
 
 
 def suite_jobs(

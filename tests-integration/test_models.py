@@ -1,0 +1,97 @@
+"""A transformer and a CNN against eager, with every installed package on."""
+
+import contextlib
+
+import pytest
+import torch
+from installed import BACKENDS, dvm, enabled, freezing, meta, needs, random_fusion, reports
+from networks import cnn, inference_step, training_step, transformer
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+ATTENTION_REWRITES = {transformer: ("causal_mask", "grouped_query"), cnn: ()}
+FOLDS = {transformer: ("merge_linears",), cnn: ("fold_conv",)}
+MATH = torch.nn.attention.SDPBackend.MATH  # The counter has no formula for the fused CPU kernel.
+
+each_network = pytest.mark.parametrize("network", [transformer, cnn])
+each_backend = pytest.mark.parametrize(
+    "backend",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "inductor")) for name in BACKENDS],
+)
+
+
+@each_backend
+@each_network
+def test_training_matches_eager(network, backend):
+    model, x = network()
+    expected = training_step(model, x)
+    model, x = network()
+    with (
+        enabled(),
+        reports(dvm, "cpu: "),
+        reports(freezing, *ATTENTION_REWRITES[network]),
+        # On the CPU, eager's numbers come from ATen's own kernel, which stock would have replaced.
+        reports(random_fusion, "dropout", outcome="declined")
+        if backend == "inductor"
+        else contextlib.nullcontext(),
+    ):
+        assert_close(training_step(torch.compile(model, backend=backend), x), expected)
+
+
+@each_backend
+@each_network
+def test_inference_matches_eager_before_and_after_new_weights(network, backend):
+    model, x = network()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    folds = FOLDS[network] if backend == "inductor" else ()
+    with enabled(), reports(dvm, "cpu: "), reports(freezing, *ATTENTION_REWRITES[network], *folds):
+        assert_close(inference_step(compiled, x), inference_step(model, x))
+        model.load_state_dict(network(seed=1)[0].state_dict())
+        assert_close(inference_step(compiled, x), inference_step(model, x))
+
+
+@needs(dvm, random_fusion)
+@pytest.mark.slow
+def test_region_fusion_keeps_the_portable_stream():
+    def noisy(x):
+        return torch.nn.functional.dropout(x.sin() * 2, 0.5).exp() + torch.rand_like(x)
+
+    def draw(packages):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with enabled(packages, {random_fusion: {"stream": "portable"}}):
+            return torch.compile(noisy)(torch.linspace(0, 3, 100))
+
+    with reports(dvm, "sin"), reports(random_fusion, "dropout", "rand_like"):
+        together = draw([dvm, random_fusion])
+    assert_close(together, draw([random_fusion]))
+
+
+@needs(meta)
+@each_network
+def test_a_meta_model_has_the_real_models_dtype_and_flops(network):
+    def step(model, x):
+        with torch.autocast(x.device.type, dtype=torch.bfloat16):
+            return model(x)
+
+    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(MATH):
+        expected = step(*network())
+    with torch.device("meta"):
+        model, x = network()
+    with enabled(options={meta: {"like": "cpu"}}), meta.measure(model) as cost:
+        output = step(model, x)
+    assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
+    assert cost.flops == counter.get_total_flops()
+
+
+@needs(dvm, meta)
+@each_network
+def test_a_meta_model_shows_its_regions(network):
+    with torch.device("meta"):
+        model, x = network()
+    with enabled(), reports(dvm, "meta: "):
+        output = torch.compile(model, backend="dvm")(x)
+        output.sum().backward()
+    assert output.is_meta
+    assert output.shape == model(x).shape
+    assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -1,0 +1,48 @@
+"""What is installed, what it declares, and its public API."""
+
+import re
+from importlib import metadata, resources, util
+from pathlib import Path
+
+import pytest
+from installed import EXPECTED, MODULES, NAMES, module_name
+from public_api import PINS, describe
+from torch_state import changes_by_importing
+
+each_package = pytest.mark.parametrize("name", EXPECTED)
+
+
+def test_just_the_expected_packages_are_installed():
+    assert {name for name in NAMES if util.find_spec(module_name(name))} == set(EXPECTED)
+
+
+def test_importing_changes_nothing(processes):
+    modules = [module_name(name) for name in EXPECTED]
+    assert processes.submit(changes_by_importing, modules).result() == []
+
+
+@each_package
+def test_no_package_imports_another(name):
+    others = "|".join(module_name(other) for other in NAMES if other != name)
+    sources = list(Path(MODULES[name].__file__).parent.rglob("*.py"))
+    assert sources
+    assert not [path for path in sources if re.search(others, path.read_text())]
+
+
+@each_package
+def test_the_metadata_is_complete(name):
+    declared = metadata.metadata(name)
+    for field in ("Summary", "Author", "License-Expression", "Requires-Python", "Keywords"):
+        assert declared[field], field
+    assert name in declared.get_payload()
+    assert "Typing :: Typed" in declared.get_all("Classifier")
+    assert resources.files(MODULES[name]).joinpath("py.typed").is_file()
+    required = [line for line in metadata.requires(name) if "extra ==" not in line]
+    assert required == ["torch<2.17,>=2.11"]
+
+
+@each_package
+def test_the_public_api_is_as_pinned(name):
+    pinned, current = set((PINS / f"{name}.txt").read_text().splitlines()), set(describe(name))
+    assert not pinned - current, "released programs may rely on these"
+    assert not current - pinned, "pin the additions: python tests-integration/public_api.py"

@@ -15,8 +15,11 @@
 
 namespace {
 
+DVM_INLINE Int least(Int a, Int b) { return a < b ? a : b; }
+
 #include "cpu_vector.h"
 #include "cpu_memory.h"
+#include "cpu_prefetch.h"
 
 thread_local Fault fault;
 Int division_by_zero() { return fault = FAULT_DIVISION, 0; }
@@ -37,18 +40,6 @@ struct Register {
   }
 };
 
-// Memory to prefetch, a vector's worth at a time.
-struct Lines {
-  uintptr_t next = 0, end = 0;
-
-  __attribute__((always_inline)) void ask() {
-    if (next >= end) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-    next += sizeof(Real);
-  }
-};
-constexpr Int PREFETCH_FROM = 1 << 19;  // elements; fewer are probably in the cache
-
 // Each thread keeps one block of memory for its registers.
 struct Scratch {
   char* data = nullptr;
@@ -68,13 +59,11 @@ struct Scratch {
 };
 thread_local Scratch scratch;
 
-DVM_INLINE Int least(Int a, Int b) { return a < b ? a : b; }
-
 class Machine {
  public:
   explicit Machine(const Kernel& kernel) : k(kernel), pitch((k.tile_lanes + 15) / 16 * 16) {
-    // The extra line keeps registers from all mapping to the same cache sets.
-    slot_bytes = sizeof(Int) * pitch * k.tile_rows + 64;
+    // The gap keeps a load from looking like a recent store to the same offset in another page.
+    slot_bytes = sizeof(Int) * pitch * k.tile_rows + 13 * LINE;
     const size_t table_bytes = (k.registers * sizeof(Register) + 63) / 64 * 64;
     char* memory = scratch.reserve(table_bytes + k.registers * slot_bytes + 1);
     registers = reinterpret_cast<Register*>(memory);
@@ -93,7 +82,8 @@ class Machine {
   void run_tile(Int tile) {
     split = k.splits > 1 ? take(tile, k.splits) : 0;
     if (k.mode != MODE_ROW) seek_segment(take(tile, k.segments));
-    rows = 1, wanted_count = 0;
+    rows = 1;
+    if (prefetches) prefetcher.start_tile();
     seek(tile, 0, k.row_rank, k.mode != MODE_COLUMN);
     leave_loop();
 
@@ -112,6 +102,7 @@ class Machine {
         case OP_END:
           if (++round < end_round) {
             in = loop;
+            if (prefetches) prefetcher.start_tile();
             enter_round(round);
             is_first_round = false;
           } else {
@@ -154,8 +145,7 @@ class Machine {
   bool is_first_round;
 
   const bool prefetches = k.rows * k.loops * k.lanes >= PREFETCH_FROM;
-  Lines wanted[MAX_OPERANDS];
-  int wanted_count = 0;
+  Prefetcher prefetcher;
 
   static Int take(Int& number, Int size) {
     if (size == 1) return 0;
@@ -225,8 +215,9 @@ class Machine {
       float* to = slot<float>(in.result);
       const int stride = operand.lane_stride, count = stride ? lanes : WIDTH;
       for (int row = 0; row < (row_stride ? rows : 1); ++row) {
-        const int first = start + row * row_stride;
-        for (int lane = 0; lane < count; ++lane) to[row * pitch + lane] = first + lane * stride;
+        Whole positions = int(start + row * row_stride) + lane_numbers() * stride;
+        for (int lane = 0; lane < count; lane += WIDTH, positions += WIDTH * stride)
+          put(to + row * pitch + lane, __builtin_convertvector(positions, Real));
       }
       result = {to, row_stride ? pitch : 0, operand.lane_stride ? WIDTH : 0};
       return;
@@ -256,19 +247,19 @@ class Machine {
     });
   }
 
-  // An instruction reads only a stream or two, so memory would sit idle during most of a tile.
-  // Each load names the lines that probably follow its own, and the arithmetic asks for them.
   template <class T>
   void plan_prefetch(const Operand& operand, Grid<const T> tile) {
     const bool is_dense = rows == 1 || tile.row_stride == lanes;
     const bool moves_on =
         k.segments > 1 || operand.strides[k.mode == MODE_COLUMN ? k.row_rank : 0] == lanes;
-    if (!prefetches || !is_dense || !moves_on || wanted_count == MAX_OPERANDS) return;
-    const uintptr_t bytes = sizeof(T) * rows * lanes, next = uintptr_t(tile.data) + bytes;
-    wanted[wanted_count++] = {next, next + bytes};
+    if (!prefetches || !is_dense || !moves_on) return;
+    const uintptr_t bytes = sizeof(T) * rows * lanes;
+    prefetcher.want(uintptr_t(tile.data) + TILES_AHEAD * bytes, bytes);
   }
 
-  Lines next_lines() { return wanted_count ? wanted[--wanted_count] : Lines{}; }
+  __attribute__((always_inline)) Lines lines_for(int step, int row_count) {
+    return prefetches && step ? prefetcher.take(sizeof(float) * lanes * row_count) : Lines{};
+  }
 
   void store(const Instruction& in) {
     const Operand& operand = k.operands[in.b];
@@ -319,17 +310,19 @@ class Machine {
       const Grid<float> to = tile_of<float>(k.operands[next->b]);
       work.result = {to.data, to.row_stride, WIDTH};
     }
-    Lines lines = work.result.step ? next_lines() : Lines{};
+    Lines lines = lines_for(work.result.step, work.rows);
     for (int row = 0; row < work.rows; ++row) {
       const float *a = work.a.row<float>(row), *b = work.b.row<float>(row),
                   *c = work.c.row<float>(row);
       float* out = const_cast<float*>(work.result.row<float>(row));
-#pragma GCC unroll 2
-      for (float* end = out + work.lanes; out < end; out += WIDTH) {
-        lines.ask();
+      const float* end = out + work.lanes;
+      const auto advance = [&]() __attribute__((always_inline)) {
         put(out, function(get(a), get(b), get(c)));
-        a += work.a.step, b += work.b.step, c += work.c.step;
-      }
+        a += work.a.step, b += work.b.step, c += work.c.step, out += WIDTH;
+      };
+      for (; out < end && lines.next < lines.end; advance()) lines.ask();
+#pragma GCC unroll 4
+      while (out < end) advance();
     }
     registers[number_of(in->result)] = work.result;
     return stores;
@@ -342,6 +335,11 @@ class Machine {
     for (int row = 0; row < work.rows; ++row) {
       const In *a = work.a.row<In>(row), *b = work.b.row<In>(row), *c = work.c.row<In>(row);
       Out* out = const_cast<Out*>(work.result.row<Out>(row));
+      if (!work.result.step) {
+        const Out value = function(*a, *b, *c);
+        for (int n = 0; n < WIDTH; ++n) out[n] = value;
+        continue;
+      }
       int done = 0;
       for (; done + WIDTH <= work.lanes; done += WIDTH) {
 #pragma GCC ivdep
@@ -372,16 +370,20 @@ class Machine {
           total = combine(total, value.row<T>(row)[value.step ? lane : 0]);
         }
     } else if (by_row) {
+      Lines lines = lines_for(value.step, rows);
       for (int row = 0; row < rows; ++row) {
-        float* total = totals + row * WIDTH;
-        put(total, combine(get(total), fold_row(value.row<T>(row), value.step, identity, combine)));
+        const Real part = fold_row(value.row<T>(row), value.step, identity, combine, lines);
+        put(totals + row * WIDTH, combine(get(totals + row * WIDTH), part));
       }
     } else {
+      Lines lines = lines_for(value.step, rows);
       for (int lane = 0; lane < lanes; lane += WIDTH) {
         Real part = splat(identity);
         const float* column = value.row<T>(0) + (value.step ? lane : 0);
-        for (int row = 0; row < rows; ++row)
+        for (int row = 0; row < rows; ++row) {
+          lines.ask();
           part = combine(part, get(column + row * value.row_stride));
+        }
         put(totals + lane, combine(get(totals + lane), part));
       }
     }
@@ -389,20 +391,18 @@ class Machine {
 
   template <class Combine>
   __attribute__((always_inline)) Real fold_row(const float* from, int step, float identity,
-                                               Combine combine) const {
+                                               Combine combine, Lines& lines) const {
     constexpr int CHAINS = 4;  // independent sums hide the adder's latency
     Real parts[CHAINS] = {splat(identity), splat(identity), splat(identity), splat(identity)};
     int left = lanes;
     for (; left >= CHAINS * WIDTH; left -= CHAINS * WIDTH)
 #pragma GCC unroll 4
-      for (int chain = 0; chain < CHAINS; ++chain, from += step)
+      for (int chain = 0; chain < CHAINS; ++chain, from += step) {
+        lines.ask();
         parts[chain] = combine(parts[chain], get(from));
+      }
     for (; left >= WIDTH; left -= WIDTH, from += step) parts[0] = combine(parts[0], get(from));
-    if (left) {
-      Real numbers;
-      for (int lane = 0; lane < WIDTH; ++lane) numbers[lane] = lane;
-      parts[1] = combine(parts[1], numbers < float(left) ? get(from) : splat(identity));
-    }
+    if (left) parts[1] = combine(parts[1], lane_numbers() < left ? get(from) : splat(identity));
     return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
   }
 

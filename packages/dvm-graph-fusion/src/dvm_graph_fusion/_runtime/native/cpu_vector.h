@@ -17,6 +17,7 @@ constexpr const char *SLEEF_NAME = "Sleef_%sf4%s", *MVEC_NAME = "_ZGVbN4v_%sf";
 #endif
 
 typedef float Real __attribute__((vector_size(4 * WIDTH)));
+typedef int Whole __attribute__((vector_size(4 * WIDTH)));
 typedef unsigned Bits __attribute__((vector_size(4 * WIDTH)));
 
 template <class To, class From>
@@ -34,6 +35,13 @@ DVM_INLINE Real get(const float* from) {
   Real value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
+}
+
+DVM_INLINE Whole lane_numbers() {
+  static constexpr int NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Whole numbers;
+  __builtin_memcpy(&numbers, NUMBERS, sizeof numbers);
+  return numbers;
 }
 
 template <class Function>

@@ -33,4 +33,6 @@ def _no_structured_traces():
     """pytest adds a handler to a logger that does not propagate, and torch then traces for it."""
     import torch  # noqa: F401 (sets the logger up)
 
-    logging.getLogger("torch.__trace").propagate = True
+    if "TORCH_TRACE" not in os.environ:
+        logger = logging.getLogger("torch.__trace")
+        logger.propagate, logger.handlers = True, []

@@ -16,6 +16,13 @@ class MissingHookError(RuntimeError):
     """The installed torch lacks a private name that the package needs."""
 
 
+def missing_hook(hook: str) -> MissingHookError:
+    version = getattr(sys.modules.get("torch"), "__version__", "(not importable)")
+    return MissingHookError(
+        f"torch {version} has no {hook}; the supported versions are {SUPPORTED_TORCH}"
+    )
+
+
 def require(module: str, attribute: str = "") -> Any:
     """Return a module, or a dotted attribute of it, or say which hook is missing."""
     try:
@@ -23,11 +30,7 @@ def require(module: str, attribute: str = "") -> Any:
         for name in filter(None, attribute.split(".")):
             found = getattr(found, name)
     except (ImportError, AttributeError) as error:
-        hook = f"{module}.{attribute}" if attribute else module
-        version = getattr(sys.modules.get("torch"), "__version__", "(not importable)")
-        raise MissingHookError(
-            f"torch {version} has no {hook}; the supported versions are {SUPPORTED_TORCH}"
-        ) from error
+        raise missing_hook(f"{module}.{attribute}" if attribute else module) from error
     return found
 
 

@@ -7,13 +7,7 @@ from typing import Any
 
 import torch
 
-from ._shared.patching import SUPPORTED_TORCH, MissingHookError, require
-
-
-def missing_hook(name: str) -> MissingHookError:
-    return MissingHookError(
-        f"torch {torch.__version__} has no {name}; the supported versions are {SUPPORTED_TORCH}"
-    )
+from ._shared.patching import require
 
 
 def without_tensor_modes() -> contextlib.AbstractContextManager[Any]:

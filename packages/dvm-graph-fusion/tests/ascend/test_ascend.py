@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 
 @pytest.mark.slow
 def test_values_on_a_cpu_backed_npu():
-    npu_rigs.run_tests(npu_rigs.environment(), HERE / "on_cpu_npu.py")
+    files = sorted(HERE.glob("on_cpu_npu*.py"))
+    npu_rigs.run_tests(npu_rigs.environment(), "-p", "strict_npu", *files)
 
 
 @pytest.mark.slow

@@ -14,6 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from ._options import LEDGER, DeclinedError
 from ._recipes import Recipe, Source, evaluate, real_tensors
 
+Seen = tuple[torch.Tensor, int, int | None]
+"""A tensor with its version and, unless it is a witness, its address."""
+
 
 class WeightWatch:
     """A Dynamo guard. It passes if the constants are current, or could be made so in place.
@@ -34,31 +37,30 @@ class WeightWatch:
         by_storage = collections.defaultdict(list)
         for source in filter(lambda source: can_watch(source.tensor), sources):
             by_storage[_storage(source.tensor)].append(source)
-        self._tensors = [source.tensor for group in by_storage.values() for source in group]
+        stored = [source.tensor for group in by_storage.values() for source in group]
+        self._seen: list[Seen] = [(tensor, tensor._version, tensor.data_ptr()) for tensor in stored]
         self._affected = [group for group in by_storage.values() for _ in group]
         for witness, tensors in witnesses:
             affected = [s for t in tensors if can_watch(t) for s in by_storage.get(_storage(t), ())]
             if affected and not witness.is_inference():
-                self._tensors.append(witness)
+                self._seen.append((witness, witness._version, None))
                 self._affected.append(affected)
-        self._positions = {id(tensor): index for index, tensor in enumerate(self._tensors)}
-        self._stored = [source.tensor for group in by_storage.values() for source in group]
-        self._addresses = [tensor.data_ptr() for tensor in self._stored]
-        self._versions = [tensor._version for tensor in self._tensors]
+        self._positions = {id(seen[0]): index for index, seen in enumerate(self._seen)}
         self._lock = threading.Lock()
         self._is_spent = False
         OPTIMIZER_HOOK.add(self)
 
     def __call__(self, frame_locals: object) -> bool:
-        return (
-            [tensor._version for tensor in self._tensors] == self._versions
-            and [tensor.data_ptr() for tensor in self._stored] == self._addresses
-        ) or self._catch_up()
+        # This runs before every call, and a plain loop is faster than comparing lists.
+        for tensor, version, address in self._seen:
+            if tensor._version != version or (address is not None and tensor.data_ptr() != address):
+                return self._catch_up()
+        return not self._is_spent
 
     def mark_changed(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if (position := self._positions.get(id(tensor))) is not None and not self._is_spent:
-                self._versions[position] = -1
+            if (position := self._positions.get(id(tensor))) is not None:
+                self._seen[position] = (tensor, -1, self._seen[position][2])
 
     def _catch_up(self) -> bool:
         with self._lock:
@@ -68,14 +70,14 @@ class WeightWatch:
                 self._refresh()
             except Exception as error:  # such as a lack of memory, half way through
                 LEDGER.declined("weight refresh", f"compiling again: {error}")
-                self._is_spent, self._versions, self._constants = True, [], None
+                self._is_spent, self._constants = True, None
             return not self._is_spent
 
     def _refresh(self) -> None:
-        if [tensor.data_ptr() for tensor in self._stored] != self._addresses:
+        if any(at is not None and tensor.data_ptr() != at for tensor, _, at in self._seen):
             raise DeclinedError("a weight has moved to other memory")
-        versions = [tensor._version for tensor in self._tensors]
-        moved = [new != old for new, old in zip(versions, self._versions, strict=True)]
+        current = [(tensor, tensor._version, address) for tensor, _, address in self._seen]
+        moved = [new[1] != old[1] for new, old in zip(current, self._seen, strict=True)]
         changed = {s for group in itertools.compress(self._affected, moved) for s in group}
         if any(_layout(source.tensor) != _layout(source.alias) for source in changed):
             raise DeclinedError("a weight has changed its shape or layout")
@@ -84,7 +86,7 @@ class WeightWatch:
         stale = [recipe for recipe in self._constants if not changed.isdisjoint(recipe.sources)]
         for recipe, value in evaluate(stale):
             _overwrite(self._constants[recipe], value)
-        self._versions = versions
+        self._seen = current
         LEDGER.applied("weight refresh")
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._shared.patching import SUPPORTED_TORCH, MissingHookError, require
+from ._shared.patching import missing_hook, require
 
 _SHAPES = "torch.fx.experimental.symbolic_shapes"
 guard_or_false = require(_SHAPES, "guard_or_false")
@@ -117,10 +117,7 @@ def _philox_cuda_state() -> Any:
     try:
         function = library["_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm"]
     except AttributeError as error:
-        raise MissingHookError(
-            f"torch {torch.__version__} has no CUDAGeneratorImpl::philox_cuda_state; "
-            f"the supported versions are {SUPPORTED_TORCH}"
-        ) from error
+        raise missing_hook("CUDAGeneratorImpl::philox_cuda_state") from error
     function.argtypes = (ctypes.c_void_p, ctypes.c_uint64)
     function.restype = _PhiloxCudaState
     return function

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from ._compat import unobserved
-from ._shared.patching import SUPPORTED_TORCH, MissingHookError
+from ._shared.patching import missing_hook
 
 
 @functools.cache
@@ -17,10 +17,7 @@ def _check_stock() -> None:
         mask = torch.empty(2, 3, dtype=torch.bool, device="meta")
         result = torch.empty(3, device="meta").masked_scatter(mask, source)
     if result.shape != (2, 3) or not result.requires_grad:
-        raise MissingHookError(
-            f"masked_scatter on meta loses its broadcasting or gradient in torch "
-            f"{torch.__version__}; the supported versions are {SUPPORTED_TORCH}"
-        )
+        raise missing_hook("masked_scatter on meta that broadcasts and has a gradient")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from .._ir.program import Program
 from .._ir.reference import interpret, multiply
 from .._ir.sizes import evaluate_all
 from .._report import LEDGER
+from .._shared.patching import missing_hook
 from . import cuda
 
 CPU_MACHINES = ("avx512", "avx2", "portable")
@@ -40,9 +41,9 @@ def native() -> Any:
         try:
             address = _native.link(str(library), *types, _compat.reinterpret_tensor(), probe)
         except RuntimeError as missing:
-            raise _compat.missing_hook(str(missing)) from None
+            raise missing_hook(str(missing)) from None
         if address != probe.data_ptr():
-            raise _compat.missing_hook("Tensor._cdata")
+            raise missing_hook("Tensor._cdata")
     # Following torch's own choice respects ATEN_CPU_CAPABILITY.
     capability = torch.backends.cpu.get_cpu_capability().lower()
     start = CPU_MACHINES.index(capability if capability in CPU_MACHINES else "portable")

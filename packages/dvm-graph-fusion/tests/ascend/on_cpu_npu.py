@@ -16,6 +16,8 @@ from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call
 
+pytest_plugins = ["strict_npu"]
+
 
 def test_the_check_passes_every_op_dtype_and_model(capsys):
     assert check.main([]) == 0, capsys.readouterr().out

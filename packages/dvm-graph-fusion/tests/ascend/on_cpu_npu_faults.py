@@ -15,6 +15,8 @@ from dvm_graph_fusion._ascend.runner import AscendRunner
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.inductor import fuse_post_grad
 
+pytest_plugins = ["strict_npu"]
+
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_region_reads_an_input_before_it_is_overwritten(route):

@@ -12,6 +12,8 @@ import dvm_graph_fusion as dvm
 from dvm_graph_fusion._ascend import runner, toolkit
 from dvm_graph_fusion._ascend.runner import AscendRunner
 
+pytest_plugins = ["strict_npu"]
+
 
 @pytest.mark.parametrize(
     ("function", "args", "reason"),

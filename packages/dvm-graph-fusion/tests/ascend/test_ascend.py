@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 def test_values_on_a_cpu_backed_npu():
     files = sorted(HERE.glob("on_cpu_npu*.py"))
-    npu_rigs.run_tests(npu_rigs.environment(), "-p", "strict_npu", *files)
+    npu_rigs.run_tests(npu_rigs.environment(), *files)
 
 
 @pytest.mark.slow

@@ -7,9 +7,6 @@ import pytest
 
 # Each run compiles its own graphs, even where runs share a cache folder for their C++ kernels.
 os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = uuid.uuid4().hex
-# Saves every process a trial build for each instruction set that the processor lists.
-os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
-os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import torch
 from installed import PACKAGES

@@ -73,7 +73,8 @@ def torch_alone(version: str = EVERYDAY_TORCH, python: str = THIS_PYTHON) -> Env
 def dependency_group(group: str, python: str = THIS_PYTHON) -> Environment:
     """A group of the workspace's pyproject.toml. None of them requires torch."""
     project = nox.project.load_toml("pyproject.toml")
-    return _standalone(group, python).install(*nox.project.dependency_groups(project, group))
+    requirements = nox.project.dependency_groups(project, group)
+    return _standalone(group, python).install("--no-compile", *requirements)
 
 
 def layer(name: str, *parents: Environment, fresh: bool = False) -> Environment:

@@ -13,6 +13,16 @@ from environments import Environment
 
 Job = Callable[[], subprocess.CompletedProcess[str]]
 
+FAST_START = {
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).resolve().with_name("startup")),
+    # Most packages are installed without their bytecode, so the first import must keep it.
+    "PYTHONDONTWRITEBYTECODE": "",
+    # Saves every process a trial build for each instruction set that the processor lists.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
 
 def captured(
     environment: Environment, *command: str | Path, cwd: str | None = None, **variables: str
@@ -20,7 +30,7 @@ def captured(
     return subprocess.run(
         command,
         cwd=cwd,
-        env={**os.environ, **environment.variables, "OMP_NUM_THREADS": "1", **variables},
+        env={**os.environ, **environment.variables, **FAST_START, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

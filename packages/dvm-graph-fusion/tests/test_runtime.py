@@ -107,7 +107,7 @@ def test_wrong_arguments_are_a_clear_error():
     x = sample((4,))
     (region,) = Fused(torch.exp, x).regions
     for wrong in (sample((5,)), x.half()):
-        with pytest.raises(ValueError, match=r"argument 0 of dvm_\w+ is"):
+        with pytest.raises(ValueError, match=r"argument 0 of dvm_\w+ must have"):
             region._run(wrong)
     with pytest.raises(TypeError, match="takes 1 arguments"):
         region._run(x, x)

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from .._frontend.description import DeclinedError, dtype_name
+from .._frontend.description import DeclinedError
 from .._ir.program import Program
 from .._ir.reference import interpret
-from .._ir.sizes import evaluate, evaluate_all
+from .._ir.sizes import evaluate
 from .._report import LEDGER
+from .._runtime.arguments import check_arguments, example_of
 from . import toolkit
 from .emitter import Kernel, emit
 from .plan import Load, Plan
@@ -41,11 +42,8 @@ class AscendRunner:
         return [kernel.launch.das() for kernel in self.last_kernels]
 
     def _run(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        self.last_arguments = [
-            arg.stride() if value.op == "tensor" else arg if value.op == "symbol" else None
-            for value, arg in zip(self.program.arguments, args, strict=True)
-        ]
-        self._check_arguments(args)
+        check_arguments(self.program, args)
+        self.last_arguments = example_of(self.program, args)
         try:
             tools = toolkit.load()
             plan = self._checked_plan(tools, args)
@@ -59,18 +57,6 @@ class AscendRunner:
             torch.get_device_module(self._device).device(self._device),
         ):
             return self._launch(tools, plan, args)
-
-    def _check_arguments(self, args: Sequence[Any]) -> None:
-        """A kernel takes only addresses from its tensors, and would read past their ends."""
-        for value, arg in zip(self.program.arguments, args, strict=True):
-            if value.op == "tensor":
-                expected = (value.dtype, evaluate_all(value.shape, args), self._device)
-                given = (dtype_name(arg.dtype), tuple(arg.shape), arg.device)
-                if given != expected:
-                    raise ValueError(
-                        f"argument {value.attr[0]} of {self.program.name} must have the dtype, "
-                        f"shape and device {expected}, not {given}"
-                    )
 
     def _checked_plan(self, tools: toolkit.Toolkit, args: Sequence[Any]) -> Plan:
         if self._plan is None:

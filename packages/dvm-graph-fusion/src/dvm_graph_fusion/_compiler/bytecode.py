@@ -145,6 +145,7 @@ def op_header() -> str:
     limits = ("MAX_AXES", "MAX_OPERANDS", "MAX_CONSTANTS", "MAX_INSTRUCTIONS", "KIND_SHIFT")
     rows = [elementwise(variant) for variant in _ELEMENTWISE]
     pure_float = [row for row in rows if ", float, float, " in row]
+    direct = [f"X({op.name.upper()}, {op.floats})" for op in OPS.values() if op.direct]
     lines = [
         "#pragma once",
         *(f"constexpr int {name} = {globals()[name]};" for name in limits),
@@ -155,6 +156,7 @@ def op_header() -> str:
         enumeration("Opcode", "OP_", OPCODES),
         table("DVM_FLOAT_OPS", pure_float),
         table("DVM_INT_OPS", [row for row in rows if row not in pure_float]),
+        table("DVM_DIRECT_OPS", direct),
         table("DVM_REDUCTIONS", [reduction(variant) for variant in _REDUCTIONS]),
     ]
     return "\n".join(lines) + "\n"

@@ -8,9 +8,7 @@ from typing import NamedTuple
 from .._ir.ops import HALVES, OPS, REDUCTIONS
 from .kernel import CONSTANTS, Kernel, Node
 
-DIRECT_OPS = ("add", "sub", "mul", "maximum")
-"""On CUDA these read a 16-bit second operand as it was loaded. See ``native/cuda_steps.h``."""
-
+DIRECT_OPS = frozenset(op.name for op in OPS.values() if op.direct)
 _COMPOUNDS = {op.fuses: op.name for op in OPS.values() if op.fuses}
 
 

@@ -32,6 +32,8 @@ class Op:
     discontinuous: bool = False
     """A rounding error could flip the result, so 16-bit operands are rounded first."""
     costly: bool = False
+    direct: bool = False
+    """On CUDA it reads a 16-bit or single second operand as it is. Others need float32 planes."""
     fuses: tuple[str, str] | None = None
     """For a compound: it computes ``second(first(a, b), c)``."""
 
@@ -59,9 +61,9 @@ def _comparison(name: str, symbol: str) -> Op:
     return Op(name, 2, test, test, _method(name), aten, "bool", **traits)
 
 
-def _extremum(name: str, symbol: str) -> Op:
+def _extremum(name: str, symbol: str, **traits: Any) -> Op:
     floats, ints = f"v_{name}(a, b)", f"a {symbol} b ? a : b"
-    return Op(name, 2, floats, ints, _method(name), (f"{name}.default",), commutative=True)
+    return Op(name, 2, floats, ints, _method(name), (f"{name}.default",), commutative=True, **traits)
 
 
 def _bitwise(name: str, floats: str, symbol: str) -> Op:
@@ -103,16 +105,17 @@ def _checked_index(index: Any, size: Any) -> Any:
 
 
 _TABLE = (
-    Op("add", 2, "a + b", "a + b", _method("add"), commutative=True),
-    Op("sub", 2, "a - b", "a - b", _method("sub")),
-    Op("mul", 2, "a * b", "a * b", _method("mul"), ("mul.Tensor", "mul.Scalar"), commutative=True),
+    Op("add", 2, "a + b", "a + b", _method("add"), commutative=True, direct=True),
+    Op("sub", 2, "a - b", "a - b", _method("sub"), direct=True),
+    Op("mul", 2, "a * b", "a * b", _method("mul"), ("mul.Tensor", "mul.Scalar"), commutative=True,
+       direct=True),
     Op("div", 2, "a / b", None, _method("div"), ("div.Tensor", "div.Scalar"), costly=True),
     Op("pow", 2, "v_pow(a, b)", "v_pow(a, b)", _method("pow"), ("pow.Tensor_Tensor", "pow.Scalar"),
        costly=True),
     _division("floor_div", _method("floor_divide"), "floor_divide.default"),
     _division("trunc_div", lambda a, b: a.div(b, rounding_mode="trunc")),
     _division("remainder", _method("remainder"), "remainder.Tensor", "remainder.Scalar"),
-    _extremum("maximum", ">"),
+    _extremum("maximum", ">", direct=True),
     _extremum("minimum", "<"),
     _comparison("eq", "=="),
     _comparison("ne", "!="),

@@ -14,10 +14,10 @@ from .._compiler.schedule import schedule
 from .._compiler.tiling import tile_for_cpu
 from .._ir.program import Program
 from .._ir.reference import interpret, multiply
-from .._ir.sizes import evaluate_all
 from .._report import LEDGER
 from .._shared.patching import missing_hook
 from . import cuda
+from .arguments import check_arguments, example_of
 
 CPU_MACHINES = ("avx512", "avx2", "portable")
 
@@ -92,17 +92,14 @@ class MachineRunner:
 
     def _make_plan(self, *args: Any) -> tuple[list[Any], list[Any], tuple[int, ...]] | None:
         """Allocations, launches and output buffers; or None, for the reference interpreter."""
-        self._check_arguments(args)
+        check_arguments(self.program, args)
         try:
             plan = self.planner.plan(args)
         except UnplannableError as reason:
             LEDGER.declined(self.program.name, f"some shapes ran unfused: {reason}")
             return None
         self.last_plan = plan
-        self.last_arguments = [
-            arg.stride() if value.op == "tensor" else arg if value.op == "symbol" else None
-            for value, arg in zip(self.program.arguments, args, strict=False)
-        ]
+        self.last_arguments = example_of(self.program, args)
         allocations = []
         for allocation in plan.allocations:
             buffer, shape, strides, dtype, donor = allocation
@@ -111,18 +108,3 @@ class MachineRunner:
         functions = self.cuda.functions if self.cuda else {1: 0}
         launches = [(one.bytecode, functions[one.tiling.style.elements]) for one in plan.launches]
         return allocations, launches, self.schedule.outputs
-
-    def _check_arguments(self, args: Sequence[Any]) -> None:
-        for position, value in enumerate(self.program.arguments):
-            if value.op == "tensor":
-                arg = args[position]
-                expected = (
-                    evaluate_all(value.shape, args),
-                    getattr(torch, value.dtype),
-                    self.device,
-                )
-                if (arg.shape, arg.dtype, arg.device) != expected:
-                    got = (tuple(arg.shape), arg.dtype, arg.device)
-                    raise ValueError(
-                        f"argument {position} of {self.program.name} is {got}, not {expected}"
-                    )

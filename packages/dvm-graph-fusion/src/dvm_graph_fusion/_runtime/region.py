@@ -19,7 +19,7 @@ class Runner(Protocol):
     """Runs one program on one kind of device."""
 
     last_arguments: list[Any] | None
-    """Of the last new shapes: a tensor's strides, a symbol's value, or None for a scalar."""
+    """The ``example_of`` the last call with new shapes."""
 
     def callable(self) -> Callable[..., tuple[torch.Tensor, ...]]: ...
 

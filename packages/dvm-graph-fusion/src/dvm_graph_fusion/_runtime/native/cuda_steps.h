@@ -10,13 +10,6 @@ constexpr int MAX_STEPS = 512;
 constexpr int PLANE = 32 * 16, NARROW_PLANE = 32 * 8, SPREAD_PLANES = 2;
 constexpr unsigned IS_SPREAD = 1 << 23;
 
-// Ops that read any kind of second operand directly. Others need it in float32 planes.
-#define DVM_DIRECT_OPS(X) \
-  X(ADD, a + b)           \
-  X(SUB, a - b)           \
-  X(MUL, a* b)            \
-  X(MAXIMUM, v_maximum(a, b))
-
 // Handlers beyond the opcodes. Each group is in the order of Source or of item size.
 enum Source { FROM_BFLOAT16, FROM_FLOAT16, FROM_NARROW, FROM_CONSTANT, FROM_FLOAT32, FROM_BOOL };
 enum Handler {

@@ -71,6 +71,14 @@ def concatenate(parts: list[Any], dimension: int) -> Any:
         return ir.TensorBox(ir.ConcatKernel.create(parts, dimension))
 
 
+def with_picklable_table(options: dict[str, Any]) -> dict[str, Any]:
+    """torch 2.12 puts custom decompositions in a local function, which turns its caches off."""
+    get_table: Any = options.get("get_decomp_fn")
+    if "<locals>" not in getattr(get_table, "__qualname__", ""):
+        return options
+    return {**options, "get_decomp_fn": get_table().copy}
+
+
 def guard_input(placeholder: torch.fx.Node, holds: Callable[[Any], bool], text: str) -> None:
     """Make Dynamo compile again when ``holds`` is false of this input of its graph."""
     source = getattr(placeholder, "_dynamo_source", None)

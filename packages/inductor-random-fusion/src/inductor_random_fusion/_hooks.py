@@ -115,4 +115,4 @@ def _adapt(arguments: dict[str, Any], options: Options) -> None:
 
 def _lower_graph(inner_compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with CPP_INTRINSICS.enable(None):
-        return inner_compile(*args, **kwargs)
+        return inner_compile(*args, **_compat.with_picklable_table(kwargs))

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import nox
@@ -13,14 +13,23 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
 from distributions import DVM, HOOKS, PACKAGES, Package, built
-from environments import HOME, THIS_PYTHON, Environment, dependency_group, layer, torch_alone
+from environments import (
+    HOME,
+    THIS_PYTHON,
+    Environment,
+    at_once,
+    dependency_group,
+    layer,
+    torch_alone,
+)
 from installs import SOURCES, install_job
 from jobs import Job, pytest_job, run_jobs, suite_jobs
 
 nox.options.default_venv_backend = "none"
 
 INTEGRATION = Path("tests-integration")
-SUITES = (*(package.folder for package in PACKAGES), INTEGRATION, Path("packages/_shared"))
+UNIT_SUITES = (*(package.folder for package in PACKAGES), Path("packages/_shared"))
+SUITES = (*UNIT_SUITES, INTEGRATION)
 COMBINATIONS = {
     "+".join(package.short_name for package in packages): packages
     for size in range(len(PACKAGES), 0, -1)
@@ -36,10 +45,14 @@ PYTHON_FOR_TORCH = {
 }
 
 
+def test_tools_and_torch() -> list[Environment]:
+    return at_once(partial(dependency_group, "test"), torch_alone)
+
+
 @cache
 def everyday() -> Environment:
     """All the packages, editable."""
-    environment = layer("everyday", dependency_group("test"), torch_alone())
+    environment = layer("everyday", *test_tools_and_torch())
     return environment.install(*(f"--editable=./{package.folder}" for package in PACKAGES))
 
 
@@ -62,7 +75,7 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy on each package's source."""
-    environment = layer("lint", dependency_group("lint"), dependency_group("test"), torch_alone())
+    environment = layer("lint", dependency_group("lint"), *test_tools_and_torch())
     python(session, environment, "-m", "ruff", "check", ".")
     python(session, environment, "-m", "ruff", "format", "--check", ".")
     for package in PACKAGES:
@@ -71,8 +84,8 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Every test suite, or those named after ``--``."""
-    run_jobs(session, suite_jobs(everyday(), session.posargs or SUITES))
+    """Every package's tests, or the suites named after ``--``."""
+    run_jobs(session, suite_jobs(everyday(), session.posargs or UNIT_SUITES))
 
 
 @nox.session
@@ -85,7 +98,7 @@ def quick(session: nox.Session) -> None:
 def combination_job(name: str, *options: str) -> Job:
     packages = COMBINATIONS[name]
     return pytest_job(
-        with_wheels(f"combinations/{name}", packages, dependency_group("test"), torch_alone()),
+        with_wheels(f"combinations/{name}", packages, *test_tools_and_torch()),
         INTEGRATION,
         *options,
         EXPECTED_PACKAGES=",".join(package.name for package in packages),
@@ -108,7 +121,9 @@ def matrix(session: nox.Session) -> None:
 
 
 def with_version(torch: str, python: str) -> Environment:
-    parents = dependency_group("test", python), torch_alone(torch, python)
+    parents = at_once(
+        partial(dependency_group, "test", python), partial(torch_alone, torch, python)
+    )
     return with_wheels(f"versions/{torch}", PACKAGES, *parents)
 
 
@@ -122,24 +137,22 @@ def version(session: nox.Session, torch: str) -> None:
 
 @nox.session
 def oldest_and_newest(session: nox.Session) -> None:
-    """The integration suite on the two ends of the range of torch versions."""
+    """The integration suite's single-process tests, on the oldest and the newest torch."""
     oldest, *_, newest = PYTHON_FOR_TORCH
+    at_once(*(partial(torch_alone, torch, THIS_PYTHON) for torch in (oldest, newest)))
+    files = (INTEGRATION / "test_models.py", INTEGRATION / "test_switching.py")
     jobs = {
-        f"torch {torch}": pytest_job(with_version(torch, THIS_PYTHON), INTEGRATION)
+        f"torch {torch}": pytest_job(with_version(torch, THIS_PYTHON), *files)
         for torch in (oldest, newest)
     }
     run_jobs(session, jobs)
 
 
 @nox.session
-def installs(session: nox.Session) -> None:
-    """Install each package alone from its wheel, its sdist and git, and run its README example."""
-    jobs = {
-        f"{package.name} from {source}": install_job(package, source)
-        for source in session.posargs or SOURCES
-        for package in PACKAGES
-    }
-    run_jobs(session, jobs)
+@nox.parametrize("source", SOURCES, ids=SOURCES)
+def installs(session: nox.Session, source: str) -> None:
+    """Install each package alone from this source, and run its README's example."""
+    run_jobs(session, {package.name: install_job(package, source) for package in PACKAGES})
 
 
 @nox.session
@@ -163,11 +176,11 @@ def release(session: nox.Session) -> None:
 @nox.session
 def torch_npu(session: nox.Session) -> None:
     """The Ascend tests against the real torch_npu, over stand-in CANN libraries."""
-    environment = with_wheels("torch-npu", (DVM, HOOKS), dependency_group("test"), torch_alone())
+    environment = with_wheels("torch-npu", (DVM, HOOKS), *test_tools_and_torch())
     environment.install("-r", HOOKS.folder / "tests" / "requirements-torch-npu.txt")
     suites = (DVM.folder / "tests" / "ascend", HOOKS.folder)
     variables = {"REQUIRE_TORCH_NPU": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    run_jobs(session, suite_jobs(environment, suites, **variables))
+    run_jobs(session, suite_jobs(environment, suites, "-k", "torch_npu", **variables))
 
 
 @nox.session

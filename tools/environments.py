@@ -7,6 +7,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -75,6 +77,11 @@ def dependency_group(group: str, python: str = THIS_PYTHON) -> Environment:
     project = nox.project.load_toml("pyproject.toml")
     requirements = nox.project.dependency_groups(project, group)
     return _standalone(group, python).install("--no-compile", *requirements)
+
+
+def at_once(*installers: Callable[[], Environment]) -> list[Environment]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda install: install(), installers))
 
 
 def layer(name: str, *parents: Environment, fresh: bool = False) -> Environment:

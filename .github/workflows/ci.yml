@@ -22,13 +22,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, matrix, installs, oldest_and_newest, torch_npu]
+        session: [lint, tests, matrix, installs(wheel), oldest_and_newest, torch_npu]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: ./dev ${{ matrix.session }}
+      - run: ./dev '${{ matrix.session }}'
 
   weekly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
@@ -44,6 +44,7 @@ jobs:
           - version(2.14)
           - version(2.15)
           - version(2.16)
+          - installs
           - opinfo
           - sanitizers
     steps:

@@ -2,5 +2,5 @@
 
 import gc
 
-# Importing torch's compiler makes a million objects. At the default, collecting takes a third of it.
+# At the default threshold, collecting takes a third of the time to import torch's compiler.
 gc.set_threshold(200_000, 20, 100)

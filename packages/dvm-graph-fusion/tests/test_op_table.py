@@ -46,7 +46,7 @@ def table_cases():
             yield from [(op.name, "int32"), (op.name, "int64")] * bool(op.ints)
 
 
-@pytest.mark.parametrize(("name", "dtype"), table_cases())
+@pytest.mark.parametrize(("name", "dtype"), list(table_cases()))
 def test_elementwise_op_on_special_values(machine, name, dtype):
     op = OPS[name]
     dtypes = ["bool", dtype, dtype] if name == "where" else [dtype] * op.arity

@@ -12,7 +12,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
-from distributions import DVM, HOOKS, PACKAGES, Package, built
+from distributions import DVM, FREEZING, HOOKS, PACKAGES, RANDOM, Package, built
 from environments import (
     HOME,
     THIS_PYTHON,
@@ -28,6 +28,7 @@ from jobs import Job, pytest_job, run_jobs, suite_jobs
 nox.options.default_venv_backend = "none"
 
 INTEGRATION = Path("tests-integration")
+SHORT = [f"--ignore={INTEGRATION}/test_{name}.py" for name in ("caches", "distributed")]
 UNIT_SUITES = (*(package.folder for package in PACKAGES), Path("packages/_shared"))
 SUITES = (*UNIT_SUITES, INTEGRATION)
 COMBINATIONS = {
@@ -120,6 +121,22 @@ def matrix(session: nox.Session) -> None:
     run_jobs(session, {name: combination_job(name, *session.posargs) for name in COMBINATIONS})
 
 
+@nox.session
+def short_matrix(session: nox.Session) -> None:
+    """Every combination, with the cache and distributed tests in just ten of them."""
+    rewriting_cpu_graphs = {DVM, RANDOM, FREEZING}
+    in_full = [
+        name
+        for name, packages in COMBINATIONS.items()
+        if len(packages) in (1, len(PACKAGES)) or rewriting_cpu_graphs.issuperset(packages)
+    ]
+    jobs = {name: combination_job(name) for name in in_full}
+    for name in COMBINATIONS:
+        if name not in in_full:
+            jobs[name] = combination_job(name, *SHORT)
+    run_jobs(session, jobs)
+
+
 def with_version(torch: str, python: str) -> Environment:
     parents = at_once(
         partial(dependency_group, "test", python), partial(torch_alone, torch, python)
@@ -137,12 +154,11 @@ def version(session: nox.Session, torch: str) -> None:
 
 @nox.session
 def oldest_and_newest(session: nox.Session) -> None:
-    """The integration suite's single-process tests, on the oldest and the newest torch."""
+    """The integration suite, less its cache and distributed tests, on two torch versions."""
     oldest, *_, newest = PYTHON_FOR_TORCH
     at_once(*(partial(torch_alone, torch, THIS_PYTHON) for torch in (oldest, newest)))
-    files = (INTEGRATION / "test_models.py", INTEGRATION / "test_switching.py")
     jobs = {
-        f"torch {torch}": pytest_job(with_version(torch, THIS_PYTHON), *files)
+        f"torch {torch}": pytest_job(with_version(torch, THIS_PYTHON), INTEGRATION, *SHORT)
         for torch in (oldest, newest)
     }
     run_jobs(session, jobs)

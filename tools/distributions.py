@@ -27,14 +27,10 @@ class Package:
 
 
 DVM = Package("dvm", "dvm-graph-fusion")
+RANDOM = Package("random", "inductor-random-fusion")
+FREEZING = Package("freezing", "inductor-freezing-patterns")
 HOOKS = Package("npu", "npu-inductor-hooks")
-PACKAGES = (
-    DVM,
-    Package("random", "inductor-random-fusion"),
-    Package("freezing", "inductor-freezing-patterns"),
-    Package("meta", "torch-meta-patches"),
-    HOOKS,
-)
+PACKAGES = (DVM, RANDOM, FREEZING, Package("meta", "torch-meta-patches"), HOOKS)
 
 
 @cache

@@ -22,7 +22,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, matrix, installs(wheel), oldest_and_newest, torch_npu]
+        session: [lint, tests, short_matrix, installs(wheel), oldest_and_newest, torch_npu]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -44,6 +44,7 @@ jobs:
           - version(2.14)
           - version(2.15)
           - version(2.16)
+          - matrix
           - installs
           - opinfo
           - sanitizers

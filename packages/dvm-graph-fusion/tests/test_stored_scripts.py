@@ -1,0 +1,22 @@
+"""Users keep what ``write_script`` wrote, so ``stored/`` has an unedited script of each format."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from dvm_graph_fusion._ir.program import FORMAT_VERSION
+from dvm_graph_fusion._runtime.region import region_for
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_script_runs_and_keeps_its_meaning(version):
+    script = runpy.run_path(Path(__file__).parent / "stored" / f"script_format_{version}.txt")
+    script["test_region"]()
+
+    x, weight, bias = torch.randn(9, 4), torch.randn(4, 11), torch.randn(11)
+    hidden = torch.addmm(bias, x, weight)
+    expected = torch.where(hidden > 0, hidden * 3, 0.25)[:, 1:].softmax(-1).bfloat16()
+    (result,) = region_for(script["PROGRAM"])._run(9, 4, x, 11, weight, bias, 3)
+    torch.testing.assert_close(result, expected)

@@ -39,7 +39,7 @@ def test_each_package_changes_something_and_undoes_it(stock):
 
 
 def test_any_order_restores_torch(stock):
-    for seed in range(len(PACKAGES)):
+    for seed in range(2 * len(PACKAGES)):
         for package in shuffled(seed):
             package.enable()
         still_on = set(PACKAGES)

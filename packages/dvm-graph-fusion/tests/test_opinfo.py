@@ -143,12 +143,18 @@ def run_sample(op, call):
 
         def precise(number=number):
             doubles = [t.double() if t.is_floating_point() else t for t in tensors]
+            if op.name == "_softmax_backward_data":  # its last argument must match them
+                return op(*doubles, call[0][2], torch.float64)
             return tree_leaves(function(*doubles))[number].double()
 
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), call
         good = is_acceptable(ours, eager, precise)
         if op.name in INFINITY_FOR_NAN:
             good |= eager.isnan() & ours.isinf()
+        if op.name == "nn.functional.rms_norm" and eager.is_cuda:
+            # Given an infinity, eager's kernel for unaligned rows gives NaN, and its others zero.
+            on_cpu = function(*(tensor.cpu() for tensor in tensors)).to(eager.device)
+            good |= eager.isnan() & (ours == on_cpu)
         assert good.all(), f"{ours[~good][:5]} for {eager[~good][:5]} from {call}"
 
     for name, reason in fused.declined:

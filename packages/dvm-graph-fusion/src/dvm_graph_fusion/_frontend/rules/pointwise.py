@@ -17,6 +17,8 @@ _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 
 def _apply(op: str, first: Term, *others: Term) -> Term:
     if first.dtype == "bool" and OPS[op].result is None and op not in ("and", "or", "xor", "not"):
+        if op == "abs" and first.builder.device.type == "cuda":  # eager refuses it on the CPU
+            return first
         if op not in _ON_BOOLS:
             raise DeclinedError(f"{op} in bool")
         op = _ON_BOOLS[op]

@@ -27,6 +27,7 @@ torch.ops.aten._safe_softmax.default native_layer_norm native_dropout_backward c
 constant_pad_nd slice_scatter mm bmm addmm nn.functional.relu nn.functional.gelu
 nn.functional.silu nn.functional.leaky_relu nn.functional.hardtanh nn.functional.layer_norm
 nn.functional.rms_norm nn.functional.group_norm nn.functional.nll_loss
+nn.functional.max_pool2d
 """.split()  # noqa: SIM905
 OTHER_VARIANTS = (
     "reduction_with_dim",
@@ -53,6 +54,8 @@ EXCEPTIONS = (
     "a product that is not in one float dtype",
     "an alpha of zero",
     "a scaled 16-bit product",
+    "its indices are used",
+    "a window ",
     "its region would have no tensor input",
 )
 # Given an infinity, eager's running mean and folded weights give NaN where the formula does not.
@@ -85,7 +88,7 @@ def with_extremes(tensor):
 def cases(op, device, dtype, everything):
     samples = list(op.sample_inputs(device, dtype))
     if not everything:
-        samples = samples[:: max(1, len(samples) // QUICK_SAMPLES)][:QUICK_SAMPLES]
+        samples = samples[:: -max(1, len(samples) // QUICK_SAMPLES)][:QUICK_SAMPLES]
     variants = (lambda s: s, lambda s: s.noncontiguous(), lambda s: s)
     for (number, sample), variant in itertools.product(enumerate(samples), range(3)):
         if everything or number % 3 == variant:

@@ -281,6 +281,22 @@ def test_a_second_process_hits_the_cache_only_with_the_same_options(tmp_path):
     assert hits(2) == ["1", "0", "1", "0"]
 
 
+WITHOUT_INDUCTOR = """
+import sys, torch
+from torch._inductor import codecache
+hooks = lambda: (codecache.init_backend_registration, vars(codecache.CacheBase)["get_system"])
+before = hooks()
+assert torch.compile(lambda x: x * 2 + 1, backend="dvm")(torch.ones(1)) == 3
+assert hooks() == before
+assert "torch._inductor.codegen.triton" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_the_cache_key_does_not_import_inductors_code_generators():
+    subprocess.run([sys.executable, "-c", WITHOUT_INDUCTOR], check=True)
+
+
 def test_report_disassembly_and_script(tmp_path):
     x = sample((6, 40)).t()
     torch.compile(lambda x: (x * 2).softmax(-1).cumsum(0), backend="dvm", dynamic=True)(x)

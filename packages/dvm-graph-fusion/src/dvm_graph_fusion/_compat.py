@@ -1,8 +1,8 @@
-"""Every private torch name that may differ between the supported versions."""
+"""Private torch names that may differ between the supported versions."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,45 +75,6 @@ def eager_state() -> tuple[Any, ...]:
         return state
     devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     return *state, *((device, torch.get_autocast_dtype(device)) for device in devices)
-
-
-def compile_with_aot_autograd(
-    graph: torch.fx.GraphModule,
-    inputs: Any,
-    compilers: Mapping[str, Callable[..., Any]],
-    cache_tag: str,
-    for_cuda_graphs: bool,
-) -> Any:
-    """Traces forward and backward. The compilers' results go into AOTAutograd's own cache."""
-    aot_autograd = require("torch._dynamo.backends.common", "aot_autograd")
-    cacheable = require("torch._functorch.aot_autograd", "SerializableAOTDispatchCompiler")
-    partition = require("torch._functorch.partitioners", "min_cut_rematerialization_partition")
-    backend = aot_autograd(
-        **{role: cacheable(object, compiler) for role, compiler in compilers.items()},
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    with _settings(cache_tag, for_cuda_graphs):
-        return backend(graph, inputs)
-
-
-def cache_bypass(reason: str) -> Exception:
-    return require("torch._functorch._aot_autograd.autograd_cache", "BypassAOTAutogradCache")(
-        reason
-    )
-
-
-@contextlib.contextmanager
-def _settings(tag: str, for_cuda_graphs: bool) -> Iterator[None]:
-    functorch = require("torch._functorch.config")
-    # An entry is saved when its backward graph is compiled, which must be while this holds.
-    settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    if not for_cuda_graphs:
-        # Checkpointed random ops would get generators of their own, and other numbers than eager.
-        settings["graphsafe_rng_functionalization"] = False
-    tag = f"{torch.compiler.config.cache_key_tag}:{tag}"
-    with functorch.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-        yield
 
 
 @functools.cache

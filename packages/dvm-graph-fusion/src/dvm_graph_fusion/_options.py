@@ -18,10 +18,13 @@ class Options:
     """``"fuse"`` reads strided inputs where they are; ``"copy"`` makes them contiguous first."""
     specialize: bool = True
     """Compile hot CUDA kernels in the background. They give the same bits as the interpreter."""
+    channels_last: bool | None = None
+    """Whether the backend keeps images channels-last between convolutions. None: where it pays."""
 
     def __post_init__(self) -> None:
         check_choice("noncontiguous", self.noncontiguous, ("fuse", "copy"))
         check_choice("specialize", self.specialize, (False, True))
+        check_choice("channels_last", self.channels_last, (False, True, None))
         limit = self.max_regions
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ValueError(f"max_regions must be None or an int of 0 or more, not {limit!r}")

@@ -57,13 +57,13 @@ class Lowering:
         role = RULES[name].role
         for result in results:
             builder.shape(result.check().strides)
-            if role in (Role.WORK, Role.PRODUCT) and not result.is_dense:
+            if role in (Role.WORK, Role.PRODUCT, Role.STENCIL) and not result.is_dense:
                 raise DeclinedError("a result that is not dense in memory")
         self._lower(builder, node)
 
         values, arguments = builder.values, builder.arguments
         passed = [(arguments[v.attr[0]], v.op) for v in values if v.op in ("tensor", "scalar")]
-        outside = [operand for operand, op in passed if op == "scalar"]
+        outside = [operand for operand, op in passed if op == "scalar" or role == Role.STENCIL]
         outside += [
             arguments[values[a].attr[0]] for v in values if v.op == "matmul" for a in v.args
         ]
@@ -107,7 +107,8 @@ class Lowering:
             return [described if isinstance(described, Description) else None]
         if any(user.target is not operator.getitem for user in node.users):
             raise DeclinedError("its results are used as a whole")
-        used = {user.args[1] % len(described) for user in node.users}  # type: ignore[operator]
+        picked: list[Any] = [user.args[1] for user in node.users if user.users]
+        used = {index % len(described) for index in picked}
         is_view = RULES[op_name(node)].role == Role.VIEW
         return [result if is_view or n in used else None for n, result in enumerate(described)]
 

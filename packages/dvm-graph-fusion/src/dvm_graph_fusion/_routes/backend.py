@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _report
+from .._frontend.channels_last import use_channels_last
 from .._frontend.rewrite import fuse_graph
 from .._options import Options
 from .._runtime import cuda
@@ -15,6 +16,7 @@ from .._shared.passes import package_digest
 from .._shared.patching import require
 from .._shared.switch import check_choice, parse_options
 from . import cudagraphs
+from .aot_autograd import cache_bypass, compile_with_aot_autograd
 from .codegen import add_region_call, generate
 from .inductor import SWITCH
 
@@ -46,7 +48,7 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
     def prepare_for_serialization(self) -> None:
         self._run = None
         if any(isinstance(value, torch.nn.Module) for _, value in self.source.constants):
-            raise _compat.cache_bypass("the graph has subgraphs")
+            raise cache_bypass("the graph has subgraphs")
 
     def post_compile(self, *context: Any) -> None:
         """Also called when the graph comes from the cache."""
@@ -60,6 +62,20 @@ def _run_on_plain_tensors(run: Callable[[list[Any]], Any], inputs: list[Any]) ->
             x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x for x in inputs
         ]
     return run(inputs)
+
+
+def _choose_layouts(graph: torch.fx.Graph, options: Options) -> None:
+    if options.channels_last is not False:
+        use_channels_last(graph, everywhere=bool(options.channels_last))
+
+
+def _prepare_joint_graph(options: Options, graph: torch.fx.Graph) -> None:
+    # Autograd detaches the results that it saves, which keeps them from being recomputed instead.
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        if not any(user.op == "output" for user in node.users):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+    _choose_layouts(graph, options)
 
 
 class Backend:
@@ -81,6 +97,8 @@ class Backend:
             cuda.prefetch(device)
 
         def compile_graph(role: str, graph: torch.fx.GraphModule, _: Any) -> CompiledGraph:
+            if role == "inference":
+                _choose_layouts(graph.graph, chosen)
             return CompiledGraph(graph, chosen, role, use_cudagraphs)
 
         compilers = {
@@ -89,7 +107,8 @@ class Backend:
             "inference_compiler": functools.partial(compile_graph, "inference"),
         }
         tag = f"dvm:{package_digest()}:{mode}:{chosen!r}"
-        return _compat.compile_with_aot_autograd(module, inputs, compilers, tag, use_cudagraphs)
+        prepare = functools.partial(_prepare_joint_graph, chosen)
+        return compile_with_aot_autograd(module, inputs, compilers, prepare, tag, use_cudagraphs)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

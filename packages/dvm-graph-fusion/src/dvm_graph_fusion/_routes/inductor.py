@@ -97,8 +97,9 @@ SWITCH: Switch[Options] = Switch(_install)
 def enable(**options: Any) -> Handle:
     """Fuse regions in each later Inductor compile.
 
-    The options are ``deny``, ``max_regions``, ``noncontiguous`` and ``specialize``. While they
-    are in force, they are also the defaults of ``backend="dvm"`` and of ``fuse``.
+    The options are ``deny``, ``max_regions``, ``noncontiguous``, ``specialize`` and
+    ``channels_last``. While they are in force, they are also the defaults of ``backend="dvm"``
+    and of ``fuse``.
     """
     return SWITCH.enable(parse_options(Options, options))
 

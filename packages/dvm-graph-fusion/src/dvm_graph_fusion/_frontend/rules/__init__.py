@@ -1,6 +1,6 @@
 """Lowering rules. Importing a module registers its rules."""
 
-from . import ascend, layout, norms, pointwise, products, reductions  # noqa: F401
+from . import ascend, layout, norms, pointwise, pooling, products, reductions  # noqa: F401
 from .registry import RULES, Role
 
 __all__ = ["RULES", "Role"]

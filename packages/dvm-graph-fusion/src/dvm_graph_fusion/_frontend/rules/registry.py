@@ -17,6 +17,8 @@ class Role(enum.Enum):
     """A cast that is cheaper to repeat in each region than to store."""
     PRODUCT = enum.auto()
     """Goes to BLAS before the region's kernels, so its operands come from outside."""
+    STENCIL = enum.auto()
+    """Reads each element several times, so its operand is stored first."""
 
 
 class Rule(NamedTuple):

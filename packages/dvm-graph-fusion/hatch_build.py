@@ -56,7 +56,8 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
                 "found; install g++ or set CXX"
             ) from None
 
-    units = [(name, ("-O2",)) for name in ("launcher", "devices", "verify", "cuda_steps")]
+    names = ("launcher", "devices", "verify", "cuda_steps", "cuda_queue")
+    units = [(name, ("-O2",)) for name in names]
     units += [
         ("cpu_machine", ("-O3", f"-DDVM_MACHINE={name}", *flags))
         for name, flags in INSTRUCTION_SETS.items()

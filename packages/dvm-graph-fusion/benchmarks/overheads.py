@@ -1,5 +1,7 @@
-"""Fixed costs: launching, planning, partitioning, and the first call of ``fuse``."""
+"""Fixed costs: launching, stacking, planning, partitioning, and the first call of ``fuse``."""
 
+import copy
+import functools
 import gc
 import statistics
 import time
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Row, Worker, check, interleaved, seconds
+from harness import Row, Worker, check, heat, interleaved, seconds
 from torch._subclasses import FakeTensorMode
 
 import dvm_graph_fusion as dvm
@@ -22,6 +24,11 @@ def ten_ops(shift: float) -> Callable[..., torch.Tensor]:
         return ((x * y + shift).tanh() - (x - y).abs().sqrt() / 3).exp() * x
 
     return function
+
+
+def momentum(*tensors: list[torch.Tensor]) -> None:
+    for parameter, velocity, gradient in zip(*tensors, strict=True):
+        parameter.sub_(velocity.mul_(0.9).add_(gradient), alpha=0.01)
 
 
 def chain(nodes: int) -> torch.fx.Graph:
@@ -44,7 +51,8 @@ class Bench:
         self.device = device
 
     def measure(self) -> list[Row]:
-        rows = [self.launch(), self.plan(), self.first_fused_call(), self.partition()]
+        stacks = [self.stack()] if self.device == "cuda" else []
+        rows = [self.launch(), *stacks, self.plan(), self.first_fused_call(), self.partition()]
         keys = ("cost", "measured", "beside", "its time", "unit")
         return [dict(zip(keys, row, strict=True)) | {"ratio": row[1] / row[3]} for row in rows]
 
@@ -64,6 +72,22 @@ class Bench:
             times["eager"] * 1e6,
             "µs",
         )
+
+    def stack(self) -> tuple[Any, ...]:
+        sizes = [64 * (1 + n % 16) for n in range(64)]
+        start = [[torch.randn(size, device=self.device) for size in sizes] for _ in range(3)]
+        momentum(*(expected := copy.deepcopy(start)))
+        calls = {}
+        for backend in ("dvm", "inductor"):
+            run = torch.compile(momentum, backend=backend)
+            heat(calls.setdefault(backend, functools.partial(run, *copy.deepcopy(start))))
+            run(*(actual := copy.deepcopy(start)))
+            check(f"an update with {backend}", actual, expected, self.device)
+        times = interleaved(
+            {k: lambda c=c: seconds(c, self.device, 50) for k, c in calls.items()}, 9
+        )
+        ours, theirs = times["dvm"] * 1e6, times["inductor"] * 1e6
+        return "updating 64 small tensors", ours, "Inductor's", theirs, "µs"
 
     def plan(self) -> tuple[Any, ...]:
         def norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,10 @@ import pytest
 import torch
 
 from dvm_graph_fusion import _report
+from dvm_graph_fusion._compiler import stacking as stacks
+from dvm_graph_fusion._compiler.plan import Planner
+from dvm_graph_fusion._frontend import partition
+from dvm_graph_fusion._runtime import cuda
 from dvm_graph_fusion._runtime.machine import CPU_MACHINES, native
 from dvm_graph_fusion._runtime.region import region_for
 
@@ -28,3 +32,25 @@ def machine(request):
         pytest.skip(f"this processor has no {request.param}")
     yield "cpu"
     any(native().select_machine(name) for name in CPU_MACHINES)
+
+
+@pytest.fixture
+def stacking(device):
+    """How many calls it takes until small kernels are stacked.
+
+    The CPU stands in for a GPU by running the kernels that could share a launch backwards.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if device == "cuda":
+            assert cuda.load(torch.device("cuda", 0)).specialize(4, "#define DVM_STACK\n", True)
+            patch.setattr(cuda, "MAX_SPECIALIZED", 0)
+            yield 8
+            return
+
+        def backwards(planner, args, plan=Planner.plan):
+            made = plan(planner, args)
+            return made._replace(launches=[x for wave in stacks._waves(made) for x in wave[::-1]])
+
+        patch.setattr(partition, "STACKING_DEVICES", ("cpu",))
+        patch.setattr(Planner, "plan", backwards)
+        yield 1

@@ -84,8 +84,13 @@ dtypes = st.lists(
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_random_graph(device, dynamic, request, monkeypatch):
+@pytest.mark.parametrize(
+    "variant",
+    ["static", *(pytest.param(v, marks=pytest.mark.slow) for v in ("dynamic", "stacked"))],
+)
+def test_random_graph(device, variant, request, monkeypatch):
+    dynamic = variant == "dynamic"
+    calls = request.getfixturevalue("stacking") if variant == "stacked" else 1
     examples = (10 if dynamic else 100) * (15 if request.config.getoption("--all-samples") else 1)
 
     @settings(
@@ -121,7 +126,8 @@ def test_random_graph(device, dynamic, request, monkeypatch):
 
         expected = outcome(function)
         fused = Fused(function, *inputs(), dynamic=dynamic, functional=False)
-        torch.testing.assert_close(outcome(fused), expected, rtol=0, atol=0)
+        for _ in range(calls):
+            torch.testing.assert_close(outcome(fused), expected, rtol=0, atol=0)
         assert fused.regions
         for region in fused.regions:
             monkeypatch.setitem(vars(region), "_run", lambda *a, p=region._program: interpret(p, a))

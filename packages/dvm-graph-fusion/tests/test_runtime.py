@@ -32,10 +32,10 @@ def planned(function, *args):
     plan = runner._make_plan(*args)
 
     def launch(code):
-        runner._make_plan = lambda *_: (plan[0], [(code, 0)], plan[2])
+        runner._make_plan = lambda *_: (plan[0], [[(code, 0)]], plan[2])
         return runner.launcher()(*args)
 
-    return plan[1][0][0], launch
+    return plan[1][0][0][0], launch
 
 
 def patched(code, at, replacement):

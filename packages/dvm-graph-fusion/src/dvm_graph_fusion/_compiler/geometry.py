@@ -1,5 +1,6 @@
 """A kernel's loop nest for real shapes: axes ordered and merged, and the lane axis chosen."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,10 @@ class Geometry(NamedTuple):
     """The other reduced axes, innermost first."""
     transposed: bool
     """Whether some operand is contiguous along ``rows[0]`` and not along the lanes."""
+
+    @property
+    def points(self) -> int:
+        return math.prod(axis.size for axis in (self.lane, *self.rows, *self.loops))
 
 
 def arrange(

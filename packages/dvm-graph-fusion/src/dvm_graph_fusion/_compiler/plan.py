@@ -40,6 +40,7 @@ class Allocation(NamedTuple):
 
 class Launch(NamedTuple):
     bytecode: bytes
+    kernel: Kernel
     geometry: Geometry
     tiling: Tiling
     code: Code
@@ -131,7 +132,7 @@ class Planner:
                 if (
                     offsets[load] == offsets[store]
                     and all(axis.strides[load] == axis.strides[store] for axis in axes)
-                    and args[donor].numel() == math.prod(axis.size for axis in axes)
+                    and args[donor].numel() == geometry.points
                 ):
                     donors[access.buffer] = donor
         return donors
@@ -177,7 +178,7 @@ class Planner:
         )
         code = self._code(kernel, tiling.style)
         parts = (header, _DERIVED, operands, _NO_OPERANDS[len(operands) :], code.encode(args))
-        return Launch(b"".join(parts), geometry, tiling, code)
+        return Launch(b"".join(parts), kernel, geometry, tiling, code)
 
 
 def _allocation(number: int, buffer: Buffer, args: Sequence[Any], donor: int) -> Allocation:

@@ -96,7 +96,9 @@ def tile_for_cpu(work: Workload) -> Tiling:
 CUDA_ELEMENTS = (16, 4)
 """The family of machines: how many elements each one's threads hold."""
 CUDA_BLOCK = 128
+CUDA_TALL_BLOCK = 512
 CUDA_LARGEST_BLOCK = 1024
+CUDA_FEW_STEPS = 4
 CUDA_SMALL_WORK = 1 << 18
 CUDA_BLOCKS_PER_PROCESSOR = 8
 
@@ -109,30 +111,36 @@ class CudaTiler:
 
     def __call__(self, work: Workload) -> Tiling:
         geometry = work.geometry
-        points = math.prod(axis.size for axis in (geometry.lane, *geometry.rows, *geometry.loops))
         many, few = CUDA_ELEMENTS
-        is_small = points <= CUDA_SMALL_WORK and (
+        is_small = geometry.points <= CUDA_SMALL_WORK and (
             geometry.mode != Mode.ROW or geometry.lane.size <= few * CUDA_LARGEST_BLOCK
         )
         for elements in (few,) if is_small or geometry.lane.size < many else CUDA_ELEMENTS:
-            for whole_rows in (True, False):
-                tiling = self._tile(work, elements, whole_rows)
+            for large_blocks in (True, False):
+                tiling = self._tile(work, elements, large_blocks)
                 code = work.code(tiling.style)
                 per_thread = (code.registers + 2) * PLANE_BYTES + code.narrow_registers * 8
                 # Leave room for a second block, whose loads overlap this one's work.
                 if 2 * per_thread * tiling.lanes * tiling.rows <= self.shared_bytes:
                     return tiling
-        return self._tile(work, few, whole_rows=False, block=32)
+        return self._tile(work, few, large_blocks=False, block=32)
 
     def _tile(
-        self, work: Workload, elements: int, whole_rows: bool, block: int = CUDA_BLOCK
+        self, work: Workload, elements: int, large_blocks: bool, block: int = CUDA_BLOCK
     ) -> Tiling:
         mode, lane, rows, loops, transposed = work.geometry
         kept, folded = math.prod(a.size for a in rows), math.prod(a.size for a in loops)
         wanted = _ceil_div(lane.size, elements)
-        whole_rows &= mode == Mode.ROW and not loops and wanted <= CUDA_LARGEST_BLOCK
+        whole_rows = large_blocks and mode == Mode.ROW and not loops
+        whole_rows &= wanted <= CUDA_LARGEST_BLOCK
         if mode == Mode.COLUMN:
             lanes = min(_power_of_two(wanted), 16)
+            if large_blocks and (not work.may_split or work.geometry.points <= CUDA_SMALL_WORK):
+                # Each step waits for memory, so few blocks are best narrow and tall.
+                height = _power_of_two(_ceil_div(folded, CUDA_FEW_STEPS))
+                narrowest = max(2, block // height, _ceil_div(kept * wanted, self.processors))
+                lanes = min(lanes, _power_of_two(narrowest))
+                block = max(block, min(lanes * height, CUDA_TALL_BLOCK))
         elif mode == Mode.ELEMENTWISE:
             widest = 64 // elements if transposed else block
             lanes = _ceil_div(wanted, _ceil_div(wanted, widest))
@@ -153,7 +161,7 @@ class CudaTiler:
             blocks, steps = _ceil_div(kept, tile_rows), segments * folded
         style = Style(mode, mode != Mode.ELEMENTWISE and not whole_rows, elements)
         splits = 1
-        if work.may_split and style.looped and steps > 4:
+        if work.may_split and style.looped and steps > CUDA_FEW_STEPS:
             splits = max(1, min(self.processors * CUDA_BLOCKS_PER_PROCESSOR // blocks, steps // 2))
         return Tiling(style, lanes, tile_rows, splits, _cuda_vector(work, elements))
 

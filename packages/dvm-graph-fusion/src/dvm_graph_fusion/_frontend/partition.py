@@ -5,7 +5,7 @@ after its operands and before its users. So no cycle can arise, and none is sear
 that stay with PyTorch keep their order, and nothing moves across a mutation.
 
 A backward sweep sinks each node into the group of its earliest user. A forward sweep then lifts
-each group into an earlier one that it shares data with.
+each group into an earlier one that it shares data with, or, if both are small, a launch.
 """
 
 import math
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._compiler.tiling import CUDA_SMALL_WORK
 from .description import Description
 from .lowering import Support, op_name
 from .rules import Role
@@ -25,6 +26,8 @@ from .rules import Role
 MAX_GROUP = 256
 NEAR = 96
 """Moving a node further than this could keep large tensors alive for long."""
+STACKING_DEVICES = ("cuda",)
+"""Where a launch costs more than a small kernel."""
 
 _REPEATED = (Role.VIEW, Role.CONSTANT, Role.WIDENING)
 
@@ -158,12 +161,16 @@ class Partition:
     def _lift(self) -> None:
         last_reader: dict[Node, Group] = {}
         kept = []
+        small: list[Group] = []
         for group in reversed(self.groups):
             inputs = self.inputs(group)
             largest = self._elements(inputs)
             large = [node for node in inputs if self._elements([node]) == largest]
             related = {self.home.get(node) for node in inputs} | set(map(last_reader.get, large))
-            for earlier in sorted(filter(None, related), key=lambda other: -other.position):
+            candidates = sorted(filter(None, related), key=lambda other: -other.position)
+            is_small = group.device.type in STACKING_DEVICES
+            is_small = is_small and self._elements([*inputs, *group.members]) <= CUDA_SMALL_WORK
+            for earlier in candidates + small[-1:] * is_small:
                 if self._may_lift(group, inputs, earlier):
                     earlier.members |= group.members
                     self.home.update(
@@ -172,6 +179,7 @@ class Partition:
                     break
             else:
                 kept.append(earlier := group)
+                small += [group] * is_small
             last_reader.update((node, earlier) for node in large)
         self.groups = kept
 

@@ -11,6 +11,7 @@ import torch
 from .. import _compat
 from .._compiler.plan import Plan, Planner, UnplannableError
 from .._compiler.schedule import schedule
+from .._compiler.stacking import stacks
 from .._compiler.tiling import tile_for_cpu
 from .._ir.program import Program
 from .._ir.reference import interpret, multiply
@@ -91,7 +92,7 @@ class MachineRunner:
         return interpret(self.program, args)
 
     def _make_plan(self, *args: Any) -> tuple[list[Any], list[Any], tuple[int, ...]] | None:
-        """Allocations, launches and output buffers; or None, for the reference interpreter."""
+        """Allocations, stacks of launches and outputs; or None, for the reference interpreter."""
         check_arguments(self.program, args)
         try:
             plan = self.planner.plan(args)
@@ -106,5 +107,8 @@ class MachineRunner:
             request = None if allocation.is_donor_itself(args) else (shape, strides, dtype)
             allocations.append((buffer, donor, math.prod(shape) * dtype.itemsize, request))
         functions = self.cuda.functions if self.cuda else {1: 0}
-        launches = [(one.bytecode, functions[one.tiling.style.elements]) for one in plan.launches]
+        launches = [
+            [(launch.bytecode, functions[launch.tiling.style.elements]) for launch in stack]
+            for stack in (stacks(plan) if self.cuda else [plan.launches])
+        ]
         return allocations, launches, self.schedule.outputs

@@ -282,6 +282,28 @@ struct Machine : Cursor {
 #endif
 };
 
+#ifdef DVM_STACK
+extern "C" __global__ void __launch_bounds__(STACK_THREADS)
+    dvm_machine(const __grid_constant__ CudaStack stack) {
+  int member = 0;
+  while (blockIdx.x >= stack.members[member].end_block) ++member;
+  const CudaStack::Member ours = stack.members[member];
+  const CudaStack::Member before = member ? stack.members[member - 1] : CudaStack::Member{};
+
+  unsigned* words = reinterpret_cast<unsigned*>(shared_memory) + stack.kernel_offset / 4;
+  for (int n = threadIdx.x; n < sizeof(CudaKernel) / 4; n += STACK_THREADS) words[n] = 0;
+  __syncthreads();
+  for (int n = before.end_word + threadIdx.x; n < ours.end_word; n += STACK_THREADS)
+    words[stack.places[n]] = stack.words[n];
+  __syncthreads();
+
+  const CudaKernel& k = *reinterpret_cast<const CudaKernel*>(words);
+  const unsigned block = blockIdx.x - before.end_block, across = k.tile_lanes, parts = k.splits;
+  if (threadIdx.x < across * k.tile_rows)
+    Machine{{k, {threadIdx.x % across, threadIdx.x / across}, {block / parts, block % parts}}}
+        .run();
+}
+#else
 extern "C" __global__ void __launch_bounds__(DVM_THREADS)
     dvm_machine(const __grid_constant__ CudaKernel kernel) {
 #ifdef DVM_STEPS
@@ -292,3 +314,4 @@ extern "C" __global__ void __launch_bounds__(DVM_THREADS)
   Machine{{kernel}}.run();
 #endif
 }
+#endif

@@ -140,6 +140,9 @@ DVM_OUTLINED void gather(Place planes, const char* from, Int stride, int size, L
 
 struct Cursor {
   const CudaKernel& k;
+#ifdef DVM_STACK
+  const uint3 threadIdx, blockIdx;  // hide CUDA's own, which count through the whole stack
+#endif
   unsigned row, loop;  // numbers of the points of the kept and of the reduced outer axes
   Int first_lane;
   int remaining;  // lanes from first_lane on; 0 for a thread beyond the tensor

@@ -1,6 +1,7 @@
 // Decodes a verified kernel for the CUDA machine. This happens at each launch, since the fastest
 // way to move an operand depends on its address.
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "machine.h"
@@ -153,6 +154,35 @@ int decode_for_cuda(const Kernel& kernel, CudaKernel& decoded) {
 int specialized_warp_bytes(const Frame& k) {
   // Only what threads exchange at the end of a reduction.
   return k.mode == MODE_COLUMN ? k.elements / 2 * PLANE : k.mode == MODE_ROW ? PLANE : 0;
+}
+
+int shared_bytes(const CudaKernel& k) {
+  return (k.tile_lanes * k.tile_rows + 31) / 32 * k.warp_bytes;
+}
+
+bool can_stack(const Kernel& k) {
+  return k.elements == STACK_ELEMENTS && k.tile_lanes * k.tile_rows <= STACK_THREADS &&
+         count_tiles(k, true) * k.splits <= 1 << 20;
+}
+
+bool add_to_stack(CudaStack& stack, int count, const Kernel& kernel) {
+  if (count == MAX_STACKED) return false;
+  CudaKernel decoded;
+  const unsigned* last_step = decoded.steps + decode_for_cuda(kernel, decoded);
+  const char* bytes = reinterpret_cast<const char*>(&decoded);
+  auto [blocks, words] = count ? stack.members[count - 1] : CudaStack::Member{};
+  for (int place = 0; bytes + 4 * place < reinterpret_cast<const char*>(last_step); ++place) {
+    unsigned word;
+    std::memcpy(&word, bytes + 4 * place, 4);
+    if (!word) continue;
+    if (words == MAX_STACK_WORDS) return false;
+    stack.places[words] = place;
+    stack.words[words++] = word;
+  }
+  blocks += count_tiles(kernel, true) * kernel.splits;
+  stack.members[count] = {blocks, words};
+  stack.kernel_offset = std::max(count ? stack.kernel_offset : 0, shared_bytes(decoded));
+  return true;
 }
 
 std::string specialization(const CudaKernel& k, int step_count) {

@@ -66,4 +66,18 @@ struct CudaKernel : Frame {
   unsigned steps[MAX_STEPS];
 };
 
-static_assert(sizeof(CudaKernel) <= 4096, "a CUDA kernel's parameters are limited to 4 KiB");
+// Independent kernels that share a launch. Most of a CudaKernel is zeros, so a stack lists only the
+// other words of each, and every block rebuilds its own kernel in shared memory.
+constexpr int STACK_ELEMENTS = 4, STACK_THREADS = 128, MAX_STACKED = 16, MAX_STACK_WORDS = 648;
+
+struct CudaStack {
+  struct Member {
+    int end_block, end_word;
+  } members[MAX_STACKED];
+  int kernel_offset;  // in shared memory, beyond every member's planes
+  unsigned short places[MAX_STACK_WORDS];
+  unsigned words[MAX_STACK_WORDS];
+};
+
+static_assert(sizeof(CudaKernel) <= 4096 && sizeof(CudaStack) <= 4096,
+              "a CUDA kernel's parameters are limited to 4 KiB");

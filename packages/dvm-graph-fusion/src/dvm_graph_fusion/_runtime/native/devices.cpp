@@ -149,12 +149,10 @@ Fault run_on_cpu(const Kernel& kernel) {
                                                                      : job.fault.load();
 }
 
-int launch_on_cuda(const CudaKernel& decoded, Int blocks, void* function, void* stream) {
-  void* parameters[] = {const_cast<CudaKernel*>(&decoded)};
-  const int warps = (decoded.tile_lanes * decoded.tile_rows + 31) / 32;
-  return cuda.launch_kernel(function, blocks, decoded.splits, 1, decoded.tile_lanes,
-                            decoded.tile_rows, 1, warps * decoded.warp_bytes, stream, parameters,
-                            nullptr);
+int launch_on_cuda(void* function, const void* parameters, const CudaGrid& grid, void* stream) {
+  void* arguments[] = {const_cast<void*>(parameters)};
+  return cuda.launch_kernel(function, grid.blocks, grid.parts, 1, grid.threads_across,
+                            grid.threads_down, 1, grid.shared_bytes, stream, arguments, nullptr);
 }
 
 bool is_capturing(void* stream) {

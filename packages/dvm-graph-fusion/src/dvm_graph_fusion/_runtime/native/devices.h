@@ -22,7 +22,12 @@ void prefer_huge_pages(char* memory, Int bytes);
 bool select_cpu_machine(const std::string& name);
 Fault run_on_cpu(const Kernel& kernel);
 
-int launch_on_cuda(const CudaKernel& decoded, Int blocks, void* function, void* stream);
+struct CudaGrid {
+  Int blocks;
+  int parts, threads_across, threads_down, shared_bytes;
+};
+
+int launch_on_cuda(void* function, const void* parameters, const CudaGrid& grid, void* stream);
 bool is_capturing(void* stream);
 std::string cuda_error_text(int status);
 

@@ -1,55 +1,14 @@
 // The launch path: finds the plan for a call's shapes, allocates, and runs the kernels.
-// It uses Python's stable ABI and looks torch's stable C functions up at run time, so one build
-// serves every supported Python and torch.
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
+// It looks torch's stable C functions up at run time, so one build serves every supported torch.
+#include "cuda_queue.h"
 
-#include <algorithm>
 #include <cstring>
-#include <memory>
 #include <string_view>
 #include <unordered_map>
-
-#include "devices.h"
 
 namespace {
 
 constexpr size_t MAX_PLANS = 128;
-constexpr int HOT_LAUNCHES = 8;
-
-struct PythonError {};
-
-// An owned reference.
-using Object = std::shared_ptr<PyObject>;
-
-PyObject* checked(PyObject* object) { return object ? object : throw PythonError{}; }
-Object own(PyObject* object) { return Object(checked(object), Py_DecRef); }
-Object borrow(PyObject* object) { return own(Py_NewRef(object)); }
-
-[[noreturn]] void fail(PyObject* type, const std::string& message) {
-  PyErr_SetString(type, message.c_str());
-  throw PythonError{};
-}
-
-template <class Function>
-PyObject* guarded(Function function) {
-  try {
-    return function();
-  } catch (const PythonError&) {
-    return nullptr;
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-    return nullptr;
-  }
-}
-
-Int as_int(PyObject* number) {
-  const Int value = PyLong_AsLongLong(number);
-  return value == -1 && PyErr_Occurred() ? throw PythonError{} : value;
-}
 
 PyObject *tensor_type, *parameter_type, *reinterpret_tensor, *cdata_name;
 
@@ -69,18 +28,18 @@ struct Allocation {
 struct Launch {
   Kernel kernel;
   void* cuda_function;
-
-  // A build for just this kernel, once there is one. These change only under the GIL.
-  mutable int launches = 0;
-  mutable void* specialized = nullptr;
-  mutable std::vector<unsigned> specialized_steps;
+  mutable HotBuild own_build;
 };
+
+// One launch; or several small ones for CUDA, none of which depends on another.
+using Stack = std::vector<Launch>;
 
 struct Plan {
   size_t buffer_count = 0;
   std::vector<Allocation> allocations;
-  std::vector<Launch> launches;
+  std::vector<Stack> stacks;
   std::vector<size_t> outputs;
+  mutable HotBuild stack_machine;
 };
 
 struct KeyHash {
@@ -117,10 +76,8 @@ class Launcher {
 
     const CudaContextGuard context(cuda_context);
     allocate_buffers(*plan, args, buffers);
-    void* stream = cuda_context
-                       ? PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get())
-                       : nullptr;
-    for (const Launch& launch : plan->launches) run(launch, args, buffers, stream);
+    if (cuda_context) run_plan_on_cuda(*plan, args, buffers);
+    else run_plan_on_cpu(*plan, args, buffers);
 
     PyObject* outputs = checked(PyTuple_New(plan->outputs.size()));
     for (size_t n = 0; n < plan->outputs.size(); ++n) {
@@ -163,8 +120,8 @@ class Launcher {
 
   // See MachineRunner._make_plan for the layout.
   std::shared_ptr<const Plan> read_plan(PyObject* made, PyObject* args) const {
-    PyObject *allocations, *launches, *outputs;
-    if (!PyArg_ParseTuple(made, "O!O!O!", &PyList_Type, &allocations, &PyList_Type, &launches,
+    PyObject *allocations, *stacks, *outputs;
+    if (!PyArg_ParseTuple(made, "O!O!O!", &PyList_Type, &allocations, &PyList_Type, &stacks,
                           &PyTuple_Type, &outputs))
       throw PythonError{};
     auto plan = std::make_shared<Plan>();
@@ -189,9 +146,9 @@ class Launcher {
     }
     plan->buffer_count = extents.size();
 
-    plan->launches.resize(PyList_Size(launches));
-    for (size_t n = 0; n < plan->launches.size(); ++n)
-      read_launch(PyList_GetItem(launches, n), extents, plan->launches[n]);
+    plan->stacks.resize(PyList_Size(stacks));
+    for (size_t n = 0; n < plan->stacks.size(); ++n)
+      read_stack(PyList_GetItem(stacks, n), extents, plan->stacks[n]);
 
     for (Py_ssize_t n = 0; n < PyTuple_Size(outputs); ++n) {
       const size_t buffer = as_int(PyTuple_GetItem(outputs, n));
@@ -200,6 +157,16 @@ class Launcher {
       plan->outputs.push_back(buffer);
     }
     return plan;
+  }
+
+  void read_stack(PyObject* launches, const std::vector<Int>& extents, Stack& stack) const {
+    if (!PyList_Check(launches)) fail(PyExc_ValueError, "malformed plan: a stack is not a list");
+    stack.resize(PyList_Size(launches));
+    for (size_t n = 0; n < stack.size(); ++n) {
+      read_launch(PyList_GetItem(launches, n), extents, stack[n]);
+      if (cuda_context && stack.size() > 1 && !can_stack(stack[n].kernel))
+        fail(PyExc_ValueError, "malformed plan: a kernel is too large for a stack");
+    }
   }
 
   void read_launch(PyObject* described, const std::vector<Int>& extents, Launch& launch) const {
@@ -240,7 +207,8 @@ class Launcher {
     }
   }
 
-  void run(const Launch& launch, PyObject* args, const Buffers& buffers, void* stream) const {
+  // The kernel with this call's addresses and numbers.
+  static Kernel bound(const Launch& launch, PyObject* args, const Buffers& buffers) {
     Kernel kernel = launch.kernel;
     for (int n = 0; n < kernel.operand_count; ++n) {
       Operand& operand = kernel.operands[n];
@@ -259,45 +227,36 @@ class Launcher {
         std::memcpy(&kernel.constants[n], &value, sizeof value);
       }
     }
-
-    if (cuda_context) return run_on_cuda(launch, kernel, stream);
-    Fault status;
-    Py_BEGIN_ALLOW_THREADS
-    status = run_on_cpu(kernel);
-    Py_END_ALLOW_THREADS
-    if (!status) return;
-    if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
-    if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
-    fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
+    return kernel;
   }
 
-  void run_on_cuda(const Launch& launch, const Kernel& kernel, void* stream) const {
-    CudaKernel decoded;
-    const int words = decode_for_cuda(kernel, decoded);
-    // A CUDA graph keeps whichever build it captures, so that is worth waiting for.
-    const bool may_improve = specialize.get() != Py_None && !launch.specialized;
-    const int waits = may_improve && is_capturing(stream);
-    if (waits || (may_improve && ++launch.launches >= HOT_LAUNCHES)) {
-      const std::string text = specialization(decoded, words);
-      const Object found =
-          own(PyObject_CallFunction(specialize.get(), "isi", kernel.elements, text.c_str(), waits));
-      launch.launches = HOT_LAUNCHES;
-      launch.specialized = PyLong_AsVoidPtr(found.get());
-      launch.specialized_steps.assign(decoded.steps, decoded.steps + words);
+  static void run_plan_on_cpu(const Plan& plan, PyObject* args, const Buffers& buffers) {
+    for (const Stack& stack : plan.stacks) {
+      for (const Launch& launch : stack) {
+        const Kernel kernel = bound(launch, args, buffers);
+        Fault status;
+        Py_BEGIN_ALLOW_THREADS
+        status = run_on_cpu(kernel);
+        Py_END_ALLOW_THREADS
+        if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
+        if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
+        if (status) fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
+      }
     }
-    // An address with another alignment gives other steps.
-    const std::vector<unsigned>& steps = launch.specialized_steps;
-    void* function = launch.cuda_function;
-    if (launch.specialized &&
-        std::equal(steps.begin(), steps.end(), decoded.steps, decoded.steps + words)) {
-      function = launch.specialized;
-      decoded.warp_bytes = specialized_warp_bytes(kernel);
+  }
+
+  void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers) const {
+    void* stream = PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get());
+    CudaQueue queue(specialize.get(), stream);
+    for (const Stack& stack : plan.stacks) {
+      const bool together = stack.size() > 1 && queue.has_stack_machine(plan.stack_machine);
+      for (const Launch& launch : stack) {
+        const Kernel kernel = bound(launch, args, buffers);
+        if (!together || !queue.stack(kernel, plan.stack_machine))
+          queue.launch(kernel, launch.cuda_function, launch.own_build);
+      }
+      queue.flush(plan.stack_machine);
     }
-    int status;
-    Py_BEGIN_ALLOW_THREADS
-    status = launch_on_cuda(decoded, count_tiles(kernel, true), function, stream);
-    Py_END_ALLOW_THREADS
-    if (status) fail(PyExc_RuntimeError, "CUDA error: " + cuda_error_text(status));
   }
 };
 

@@ -18,6 +18,11 @@ int decode_for_cuda(const Kernel& kernel, CudaKernel& decoded);
 // The definitions that make cuda_machine.cu into a build for just these steps. They hold no size.
 std::string specialization(const CudaKernel& decoded, int step_count);
 int specialized_warp_bytes(const Frame& kernel);
+int shared_bytes(const CudaKernel& decoded);
+
+bool can_stack(const Kernel& kernel);
+// Returns false if there is no room after the first `count` members.
+bool add_to_stack(CudaStack& stack, int count, const Kernel& kernel);
 
 enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_MEMORY };
 

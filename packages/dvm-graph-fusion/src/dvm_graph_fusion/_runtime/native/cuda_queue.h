@@ -1,0 +1,36 @@
+// Queues kernels on a CUDA stream: interpreted, as builds of their own, or several in one launch.
+#pragma once
+#include "python_objects.h"  // Python's header must come first
+#include "devices.h"
+
+// Something that NVRTC makes once it has been wanted often. It changes only under the GIL.
+struct HotBuild {
+  int requests = 0;
+  void* function = nullptr;
+  std::vector<unsigned> steps;
+};
+
+class CudaQueue {
+ public:
+  // `specialize` is CudaMachines.specialize, or None.
+  CudaQueue(PyObject* specialize, void* stream) : specialize(specialize), stream(stream) {}
+
+  void launch(const Kernel& kernel, void* interpreter, HotBuild& own_build) const;
+
+  // Whether the machine that runs stacks can be used yet.
+  bool has_stack_machine(HotBuild& machine) const;
+  // A stack's kernels must not depend on each other. flush() ends it.
+  // Returns false for a kernel that is too long for any stack.
+  bool stack(const Kernel& kernel, const HotBuild& machine);
+  void flush(const HotBuild& machine);
+
+ private:
+  template <class Definitions>
+  void improve(HotBuild& build, int elements, Definitions definitions) const;
+  void start(void* function, const void* parameters, const CudaGrid& grid) const;
+
+  PyObject* specialize;
+  void* stream;
+  CudaStack pending;
+  int stacked = 0;
+};

@@ -1,6 +1,9 @@
 """Convolutional nets: channels-last between convolutions, and max pooling."""
 
 import copy
+import json
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +27,8 @@ def _exact_convolutions():
 class Net(nn.Module):
     def __init__(self, middle):
         super().__init__()
-        self.first, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+        # The norm would cancel a bias, whose gradient would then be rounding noise alone.
+        self.first, self.norm = nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8)
         self.second, self.middle = nn.Conv2d(8, 8, 3, padding=1), middle
 
     def forward(self, x):
@@ -36,9 +40,12 @@ def convolved_layouts(function, *args):
     """For each forward convolution that runs, whether its image is channels-last."""
     with torch.profiler.profile(record_shapes=True) as profile:
         function(*args)
-    events = profile.profiler.kineto_results.events()
-    convolutions = [event for event in events if event.name() == "aten::convolution"]
-    return [event.structured_input_strides()[0][1] == 1 for event in convolutions]
+    with tempfile.TemporaryDirectory() as folder:  # in torch 2.11, only the trace has strides
+        profile.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+    convolutions = [event for event in events if event["name"] == "aten::convolution"]
+    convolutions.sort(key=lambda event: event["ts"])
+    return [event["args"]["Input Strides"][0][1] == 1 for event in convolutions]
 
 
 def step(forward, model, x):

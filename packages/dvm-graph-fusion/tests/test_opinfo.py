@@ -121,7 +121,9 @@ def test_samples(op, device, request, tally):
             outcome = run_sample(op, call)
             tally[f"on {device}: {outcome}"] += 1
             fused_count += outcome == "fused"
-    assert fused_count
+    # The slice may have held only samples that stay with ATen.
+    every_outcome = (run_sample(op, call) for call in cases(op, device, dtypes[0], True))
+    assert fused_count or "fused" in every_outcome
 
 
 def run_sample(op, call):

@@ -1,6 +1,7 @@
 """Whole models: the first call with empty and with warm caches, the step, and peak memory."""
 
 import functools
+import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -131,6 +132,7 @@ class Bench:
         )
 
     def peak_bytes(self) -> int:
+        gc.collect()  # Compiling and checking leave tensors in reference cycles.
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             self.step(self.backend)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import torch._inductor.config
 import transformers
 from support import DEVICES, ROUTES, compiled, fused_ops
 
@@ -41,6 +42,13 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def _full_precision_convolutions():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_padded_products():
+    """On CUDA, Inductor pads a product if that is faster when timed, and may then fix a size."""
+    with torch._inductor.config.patch(shape_padding=False):
         yield
 
 

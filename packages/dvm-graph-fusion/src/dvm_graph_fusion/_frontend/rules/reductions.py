@@ -128,7 +128,9 @@ def log_softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
 @rule("_softmax_backward_data.default")
 def softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype: Any) -> Term:
     dy, y = call.get(grad), call.get(output)
-    return (dy - (dy * y).reduce("sum", dims_of(y, dim))) * y
+    total = (dy * y).reduce("sum", dims_of(y, dim))
+    # Eager's two forms differ where there is an infinity.
+    return dy * y - y * total if call.builder.device.type == "cuda" else (dy - total) * y
 
 
 @rule("_log_softmax_backward_data.default")

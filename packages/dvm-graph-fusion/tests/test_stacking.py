@@ -35,7 +35,10 @@ def machine_launches(function, *args):
     with torch.profiler.profile() as profile:
         function(*args)
         torch.cuda.synchronize()
-    return sum(event.name == "dvm_machine" for event in profile.events())
+    kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    if not kernels:
+        pytest.skip("the profiler sees no kernels, as happens under compute-sanitizer")
+    return kernels.count("dvm_machine")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -84,4 +87,4 @@ def test_an_optimizer_step_over_many_parameters(device, stacking):
         step(*eager, 0.1)
     assert_same(ours, eager)
     assert len(dvm.report().regions) <= 3
-    assert device == "cpu" or machine_launches(run, *ours, 0.1) <= 6
+    assert device == "cpu" or 0 < machine_launches(run, *ours, 0.1) <= 6

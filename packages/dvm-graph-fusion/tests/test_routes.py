@@ -283,8 +283,12 @@ def test_a_second_process_hits_the_cache_only_with_the_same_options(tmp_path):
 
 WITHOUT_INDUCTOR = """
 import sys, torch
-from torch._inductor import codecache
-hooks = lambda: (codecache.init_backend_registration, vars(codecache.CacheBase)["get_system"])
+from torch._inductor import codecache, config
+hooks = lambda: (
+    codecache.init_backend_registration,
+    vars(codecache.CacheBase)["get_system"],
+    vars(config).get("_cache_config_serializer"),
+)
 before = hooks()
 assert torch.compile(lambda x: x * 2 + 1, backend="dvm")(torch.ones(1)) == 3
 assert hooks() == before

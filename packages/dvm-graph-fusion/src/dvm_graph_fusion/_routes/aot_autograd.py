@@ -1,7 +1,9 @@
 """Drives AOTAutograd and its cache for the backend."""
 
 import contextlib
+import functools
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -58,12 +60,18 @@ def _settings(tag: str, for_cuda_graphs: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def _quick_cache_key() -> Iterator[None]:
     """The key would import Inductor's code generators and hash Triton, neither of which runs."""
-    codecache = require("torch._inductor.codecache")
+    codecache, config = require("torch._inductor.codecache"), require("torch._inductor.config")
     with (
         _in_this_thread(codecache, "init_backend_registration", lambda: None),
         _in_this_thread(codecache.CacheBase, "get_system", _describe_gpus),
+        _in_this_thread(config, "_cache_config_serializer", _drop_kernel_choices),
     ):
         yield
+
+
+def _drop_kernel_choices(settings: dict[str, Any]) -> None:
+    """They steer only the code generators, which describing them would import."""
+    settings.pop("inductor_choices_class", None)
 
 
 def _describe_gpus() -> dict[str, Any]:
@@ -73,18 +81,21 @@ def _describe_gpus() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _in_this_thread(owner: Any, name: str, stand_in: Callable[[], Any]) -> Iterator[None]:
+def _in_this_thread(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
     """Dynamo's lock keeps two threads from doing this at once."""
     stored, thread = vars(owner).get(name), threading.get_ident()
     if stored is None:  # This only saves time, so a torch without the name does without.
         yield
         return
 
-    def chosen() -> Any:
-        return stand_in() if threading.get_ident() == thread else stored()
+    def chosen(*args: Any) -> Any:
+        return (stand_in if threading.get_ident() == thread else stored)(*args)
 
-    setattr(owner, name, staticmethod(chosen))
+    # A config module's own __setattr__ takes only the names of settings.
+    kind = types.ModuleType if isinstance(owner, types.ModuleType) else type
+    assign = functools.partial(kind.__setattr__, owner, name)
+    assign(staticmethod(chosen))
     try:
         yield
     finally:
-        setattr(owner, name, stored)
+        assign(stored)

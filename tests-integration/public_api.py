@@ -20,7 +20,8 @@ INDIRECT = {
     "inductor-random-fusion": ("_settings:Options", *REPORT),
     "inductor-freezing-patterns": ("_options:Options", *REPORT),
     "torch-meta-patches": (
-        *("_lifecycle:Options", "_measure:Measurement", "_measure:ModuleCost", "_memory:Memory"),
+        *("_lifecycle:Options", "_measure.memory:Memory"),
+        *("_measure.measurement:Measurement", "_measure.measurement:ModuleCost"),
         *REPORT,
     ),
     "npu-inductor-hooks": ("_switch:Options", *REPORT),

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from torch_meta_patches import enable, support_autocast_for_meta
-from torch_meta_patches._autocast_rules import RECURRENT, rules
 from torch_meta_patches._compat import find_op
+from torch_meta_patches._device.autocast_rules import RECURRENT, rules
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -5,7 +5,7 @@ from cuda_cases import attention_calls, dtype_calls, outcome
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_meta_patches import behave_like_device, enable, patch_masked_scatter, report
-from torch_meta_patches._attention import Attention, choose_kernel
+from torch_meta_patches._device.attention import Attention, choose_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
 

@@ -96,8 +96,4 @@ def test_grouped_mm_flops():
     ],
 )
 def test_peaks_are_within_five_percent_of_a_real_gpu(recording, name):
-    if STEPS[name].model != "plain":
-        version = pytest.importorskip("transformers").__version__
-        if version != recording["transformers"]:
-            pytest.skip("recorded with another version of the model's code")
     assert predicted_peak(name) == pytest.approx(recording["peaks"][name], rel=0.05)

@@ -1,18 +1,18 @@
 """Run any PyTorch model on the meta device, with true dtypes, FLOPs and memory."""
 
-from ._assumptions import AssumedValueWarning, UnknownValueError
-from ._autocast import support_autocast_for_meta
-from ._compiler import (
+from ._compiler.graphs import (
     patch_fallback_node_due_to_unsupported_type,
     prepare_freezing,
     specialize_float,
 )
-from ._device import behave_like_device
+from ._compiler.sub_byte import patch_dtype_abbrs, patch_dtype_to_type
+from ._device.autocast import support_autocast_for_meta
+from ._device.imitation import behave_like_device
+from ._device.masked_scatter import patch_masked_scatter
 from ._lifecycle import disable, enable, is_enabled, patch_torch, report
-from ._masked_scatter import patch_masked_scatter
-from ._measure import measure
-from ._sub_byte import patch_dtype_abbrs, patch_dtype_to_type
-from ._values import assume_unknown_values, track_known_values
+from ._measure.measurement import measure
+from ._values.assumptions import AssumedValueWarning, UnknownValueError
+from ._values.patches import assume_unknown_values, track_known_values
 
 __all__ = [
     "AssumedValueWarning",

@@ -6,20 +6,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ._assumptions import Policy
-from ._autocast import support_autocast_for_meta
-from ._compiler import (
+from ._compiler.graphs import (
     patch_fallback_node_due_to_unsupported_type,
     prepare_freezing,
     specialize_float,
 )
-from ._device import DEVICES, behave_like_device
-from ._masked_scatter import patch_masked_scatter
-from ._patch import ledger
+from ._compiler.sub_byte import patch_dtype_abbrs, patch_dtype_to_type
+from ._device.autocast import support_autocast_for_meta
+from ._device.imitation import DEVICES, behave_like_device
+from ._device.masked_scatter import patch_masked_scatter
+from ._dispatch.patch import ledger
 from ._shared.reporting import Report
 from ._shared.switch import Handle, check_choice, parse_options
-from ._sub_byte import patch_dtype_abbrs, patch_dtype_to_type
-from ._values import (
+from ._values.assumptions import Policy
+from ._values.patches import (
     DEFAULT_MAX_KNOWN_ELEMENTS,
     assume_unknown_values,
     check_limit,

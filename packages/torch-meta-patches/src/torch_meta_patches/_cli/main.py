@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import torch
 
-from .._device import DEVICES
-from .._units import parse_bytes
+from .._device.imitation import DEVICES
+from .._measure.units import parse_bytes
 from . import output, steps
 from .config import UsageError, build_model, read_settings
 

@@ -4,9 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .._memory import KINDS
+from .._measure.memory import KINDS
+from .._measure.units import format_bytes, format_flops
 from .._shared.reporting import format_table
-from .._units import format_bytes, format_flops
 from .config import UsageError
 from .steps import Result, Step
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from .._assumptions import AssumedValueWarning
 from .._lifecycle import enable, report
-from .._measure import Measurement, measure
+from .._measure.measurement import Measurement, measure
+from .._measure.units import format_bytes
 from .._shared.reporting import Entry
-from .._units import format_bytes
-from .._values import DEFAULT_MAX_KNOWN_ELEMENTS
+from .._values.assumptions import AssumedValueWarning
+from .._values.patches import DEFAULT_MAX_KNOWN_ELEMENTS
 from .config import UsageError, summary_of
 
 MAX_TOTAL_TOKENS = 2**26

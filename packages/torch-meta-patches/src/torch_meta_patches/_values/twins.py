@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._compat import unobserved
+from .._compat import unobserved
 
 # A longer chain of steps is worked out at once, to bound the memory that it holds.
 MAX_PENDING_STEPS = 2000

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._compat import Op, aten
+from .._compat import Op, aten
 
 
 def _attention_backward(_: Tensor, query: Tensor, key: Tensor, value: Tensor, *__: Any) -> int:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _twins
-from ._assumptions import BALANCED, DISTINCT, NONZERO, announce
-from ._compat import Op, aten, short_name, unobserved
-from ._interception import Arguments, Keywords, Proceed, arguments_by_name
-from ._recording import record
-from ._twins import UnavailableError
+from .._compat import Op, aten, short_name, unobserved
+from .._dispatch.interception import Arguments, Keywords, Proceed, arguments_by_name
+from . import twins
+from .assumptions import BALANCED, DISTINCT, NONZERO, announce
+from .recording import record
+from .twins import UnavailableError
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
@@ -39,7 +39,7 @@ def peek(tensor: torch.Tensor) -> Values | None:
     with unobserved():
         if not tensor.is_meta:
             return Values(tensor.detach().to("cpu", copy=True))
-        view = _twins.view_of(tensor)
+        view = twins.view_of(tensor)
         try:
             return None if view is None else Values(view.read(), view.twin.step.assumptions)
         except UnavailableError:
@@ -88,7 +88,7 @@ def _copy(request: Request) -> Any:
     leaves_meta = destination is not None and destination.type != "meta"
     if not (leaves_meta and isinstance(source, torch.Tensor) and source.is_meta):
         return request.run_on_meta()
-    if _twins.is_weight(source) or (source.numel() > request.limit and peek(source) is None):
+    if twins.is_weight(source) or (source.numel() > request.limit and peek(source) is None):
         return request.proceed(request.args, request.kwargs)  # Stock refuses: invent no weights.
     args[position] = _demand(op, source).tensor
     with unobserved():
@@ -102,9 +102,9 @@ def _nonzero(request: Request) -> torch.Tensor:
     if result is None:
         result = torch.empty_strided((count, dims), (1, count), dtype=torch.long, device="meta")
     else:
-        _twins.forget(result.resize_(count, dims))
+        twins.forget(result.resize_(count, dims))
     if result.numel() <= request.limit and result.nbytes == result.untyped_storage().nbytes():
-        _twins.attach_values(result, values.tensor.nonzero, values.assumptions)
+        twins.attach_values(result, values.tensor.nonzero, values.assumptions)
     return result
 
 
@@ -159,7 +159,7 @@ def _shaped_by_first_argument(request: Request) -> Any:
     def to_meta(output: torch.Tensor) -> torch.Tensor:
         result = torch.empty_like(output, device="meta")
         if results_known and output.numel() <= request.limit:
-            _twins.attach_values(result, lambda: output, assumptions)
+            twins.attach_values(result, lambda: output, assumptions)
         return result
 
     return tuple(map(to_meta, real)) if isinstance(real, tuple) else to_meta(real)

@@ -6,15 +6,22 @@ from typing import Any
 
 import torch
 
-from . import _compat
-from ._attention import attend
-from ._compat import Key, Op, aten
-from ._compiler import separate_cache_entries
-from ._dtype_checks import check_dtypes
-from ._interception import Arguments, Depth, Keywords, Proceed, arguments_by_name, intercepting
-from ._patch import Patch
-from ._shared.patching import require, wrapped
-from ._shared.switch import check_choice
+from .. import _compat
+from .._compat import Key, Op, aten
+from .._compiler.graphs import separate_cache_entries
+from .._dispatch.interception import (
+    Arguments,
+    Depth,
+    Keywords,
+    Proceed,
+    arguments_by_name,
+    intercepting,
+)
+from .._dispatch.patch import Patch
+from .._shared.patching import require, wrapped
+from .._shared.switch import check_choice
+from .attention import attend
+from .dtype_checks import check_dtypes
 
 DEVICES = ("cuda", "cpu")
 

@@ -13,16 +13,15 @@ from typing import Any
 
 import torch
 
-from . import _compat
-from ._autocast_rules import Rule, rules
-from ._compat import Key, Op, aten
-from ._compiler import separate_cache_entries
-from ._device import DEVICES
-from ._interception import Arguments, Keywords, arguments_by_name
-from ._patch import Patch
-from ._recording import tensors_in
-from ._shared.patching import require, wrapped
-from ._shared.switch import check_choice
+from .. import _compat
+from .._compat import Key, Op, aten
+from .._compiler.graphs import separate_cache_entries
+from .._dispatch.interception import Arguments, Keywords, arguments_by_name, tensors_in
+from .._dispatch.patch import Patch
+from .._shared.patching import require, wrapped
+from .._shared.switch import check_choice
+from .autocast_rules import Rule, rules
+from .imitation import DEVICES
 
 HOST = "ipu"
 _KEY = Key.AutocastIPU

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._compat import Op, short_name
+from .._compat import Op, short_name
 
 MAX_ENTRIES = 20_000
 _PLAIN_TYPES = (int, float, bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)

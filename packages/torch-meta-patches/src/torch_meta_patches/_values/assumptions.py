@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from . import _twins
-from ._compat import Op, short_name
-from ._interception import Arguments, Keywords, arguments_by_name
-from ._patch import Patch, ledger
-from ._shared.switch import check_choice
-from ._twins import Contents, Step
+from .._compat import Op, short_name
+from .._dispatch.interception import Arguments, Keywords, arguments_by_name
+from .._dispatch.patch import Patch, ledger
+from .._shared.switch import check_choice
+from . import twins
+from .twins import Contents, Step
 
 BALANCED = "choices such as expert routing and the next token are spread evenly"
 FINITE = "no element is NaN or infinite"
@@ -28,7 +28,7 @@ _EVERYDAY_NAMES = {
     "_to_copy": ".tolist() or .cpu()",
     "index": "boolean indexing",
 }
-_OWN_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+_OWN_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
 # For each op that chooses elements, the position of the indices among its results.
 _CHOICES = {
     "topk": 1, "sort": 1, "max": 1, "min": 1, "kthvalue": 1, "median": 1,
@@ -104,15 +104,15 @@ def presume(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) 
     something.
     """
     name = short_name(op)
-    if name in ("isnan", "isinf") and _twins.view_of(result) is None:
+    if name in ("isnan", "isinf") and twins.view_of(result) is None:
         false = Contents(torch.zeros(1, dtype=torch.uint8, device="cpu"))
-        _twins.attach(result, Step(lambda: [false], (), frozenset([FINITE])), uniform=True)
+        twins.attach(result, Step(lambda: [false], (), frozenset([FINITE])), uniform=True)
     elif name in _CHOICES and not op._schema.is_mutable:
         outputs = result if isinstance(result, tuple) else (result,)
         options = policy.options
         if len(outputs) > _CHOICES[name] and (options is None or options.assume == "balanced"):
             indices = outputs[_CHOICES[name]]
-            if indices.numel() <= limit and _twins.view_of(indices) is None:
+            if indices.numel() <= limit and twins.view_of(indices) is None:
                 _spread_evenly(name, arguments_by_name(op, args, kwargs), indices)
 
 
@@ -134,4 +134,4 @@ def _spread_evenly(name: str, named: Keywords, indices: torch.Tensor) -> None:
         by_row.copy_((picks % candidates).view(by_row.shape))
         return chosen
 
-    _twins.attach_values(indices, choose, [BALANCED])
+    twins.attach_values(indices, choose, [BALANCED])

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils import flop_counter
 
-from ._compat import aten
+from .._compat import aten
 
 Shape = Sequence[int]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ._sub_byte import packed_bytes
+from .._compiler.sub_byte import packed_bytes
 
 KINDS = ("weights", "activations", "gradients", "optimizer")
 

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from . import _compat, _shape_cache
-from ._compat import Op
-from ._patch import Patch
+from .. import _compat
+from .._compat import Op
+from . import shape_cache
+from .patch import Patch
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -42,6 +43,14 @@ _thread = _ThreadState()
 _layers: dict[Depth, Layer] = {}
 _chain: list[tuple[Layer, ...]] = [()]
 _lock = threading.Lock()
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from tensors_in(member)
 
 
 def arguments_by_name(op: Op, args: Arguments, kwargs: Keywords) -> Keywords:
@@ -101,7 +110,7 @@ def _kernel(op: Op, stock: Callable[..., Any], in_python: bool) -> Callable[...,
     def call_stock(args: Arguments, kwargs: Keywords) -> Any:
         return stock(*(args if in_python else with_numbers_as_tensors(op, args, "meta")), **kwargs)
 
-    innermost = functools.partial(_shape_cache.call, op, call_stock) if in_python else call_stock
+    innermost = functools.partial(shape_cache.call, op, call_stock) if in_python else call_stock
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if _thread.in_kernel or not _chain[0] or _compat.in_fake_kernel():
@@ -138,7 +147,7 @@ def _install(patches: ExitStack) -> None:
         if stock := _compat.stock_meta_kernel(name):
             kernels[name] = _kernel(_compat.find_op(name), *stock)
     _compat.never_compiled(next(iter(kernels.values())))  # They share one code object.
-    patches.callback(_shape_cache.clear)
+    patches.callback(shape_cache.clear)
     patches.enter_context(_compat.registered("Meta", kernels))
 
 

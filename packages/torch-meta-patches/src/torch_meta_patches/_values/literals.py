@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from . import _compat, _twins
-from ._data_dependent import peek
-from ._twins import UnavailableError
+from .. import _compat
+from . import twins
+from .data_dependent import peek
+from .twins import UnavailableError
 
 
 def install(patches: ExitStack, get_limit: Callable[[], int]) -> None:
@@ -71,4 +72,4 @@ def _remember(data: Any, result: Any, limit: int) -> None:
             values = torch.tensor(on_cpu(data), dtype=result.dtype, device="cpu")
     except (UnavailableError, RuntimeError, TypeError):
         return  # The data holds unknown tensors, or the CPU has no such dtype.
-    _twins.attach_values(result, lambda: values, assumptions)
+    twins.attach_values(result, lambda: values, assumptions)

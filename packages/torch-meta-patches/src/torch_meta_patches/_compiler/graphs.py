@@ -7,17 +7,17 @@ from typing import Any
 import torch
 import torch.fx
 
-from ._compat import dynamo_default
-from ._patch import Patch
-from ._recording import tensors_in
-from ._shared.patching import require, wrapped
+from .._compat import dynamo_default
+from .._dispatch.interception import tensors_in
+from .._dispatch.patch import Patch
+from .._shared.patching import require, wrapped
 
 
 def separate_cache_entries(
     name: str, describe_state: Callable[[], object]
 ) -> AbstractContextManager[None]:
     """Put a patch's state into the cache keys of meta graphs, and of no others."""
-    package_digest = require(f"{__package__}._shared.passes", "package_digest")
+    from .._shared.passes import package_digest  # It imports Inductor, which takes a second.
 
     def describe(original: Callable[..., None], details: Any, *args: Any, **kwargs: Any) -> None:
         original(details, *args, **kwargs)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ._compat import unobserved
-from ._shared.patching import missing_hook
+from .._compat import unobserved
+from .._shared.patching import missing_hook
 
 
 @functools.cache

@@ -12,16 +12,17 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import _compat, _flops
-from ._attribution import ModuleAttribution
-from ._compat import Key, Op, aten
-from ._cuda_scratch import scratch_bytes
-from ._device import IMITATED_COMPOSITES, imitated_device
-from ._lifecycle import enable
-from ._memory import Block, Memory, MemoryLog, total_by_kind
-from ._recording import tensors_in
-from ._shared.reporting import format_table
-from ._units import format_bytes, format_flops
+from .. import _compat
+from .._compat import Key, Op, aten
+from .._device.imitation import IMITATED_COMPOSITES, imitated_device
+from .._dispatch.interception import tensors_in
+from .._lifecycle import enable
+from .._shared.reporting import format_table
+from . import flops
+from .attribution import ModuleAttribution
+from .cuda_scratch import scratch_bytes
+from .memory import Block, Memory, MemoryLog, total_by_kind
+from .units import format_bytes, format_flops
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class _Recorder(TorchDispatchMode):
         self.log = MemoryLog()
         self.modules = ModuleAttribution(model)
         self.flops: collections.Counter[str] = collections.Counter()
-        self._formulas = _flops.formulas()
+        self._formulas = flops.formulas()
         self._like = imitated_device()
         self._owners: dict[int, str] = {}
         self._gradient_sum: tuple[Block, Block] | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_hooks
 
-from ._compat import never_compiled
+from .._compat import never_compiled
 
 
 class ModuleAttribution:

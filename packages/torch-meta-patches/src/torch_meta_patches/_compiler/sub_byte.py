@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ._patch import Patch
-from ._shared.patching import require, wrapped
+from .._dispatch.patch import Patch
+from .._shared.patching import require, wrapped
 
 BITS: dict[torch.dtype, int] = {
     getattr(torch, f"{sign}int{bits}"): bits for sign in ("", "u") for bits in range(1, 8)

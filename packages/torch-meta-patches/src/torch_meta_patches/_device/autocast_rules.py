@@ -8,7 +8,7 @@ installed torch.
 import enum
 import functools
 
-from ._compat import aten_op_names, has_kernel
+from .._compat import aten_op_names, has_kernel
 
 
 class Rule(enum.Enum):

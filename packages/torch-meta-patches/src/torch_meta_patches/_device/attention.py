@@ -10,8 +10,8 @@ import torch
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
-from ._compat import Key, aten, call_kernel
-from ._patch import ledger
+from .._compat import Key, aten, call_kernel
+from .._dispatch.patch import ledger
 
 _HALF = (torch.float16, torch.bfloat16)
 

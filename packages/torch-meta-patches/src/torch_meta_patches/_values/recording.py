@@ -1,16 +1,21 @@
 """Records an op whose inputs are known, so that its results can be worked out later."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from . import _twins
-from ._compat import Op, in_custom_op_stand_in, short_name
-from ._interception import Arguments, Keywords, arguments_by_name, with_numbers_as_tensors
-from ._twins import Contents, Layout, Step, Twin, UnavailableError, View
+from .._compat import Op, in_custom_op_stand_in, short_name
+from .._dispatch.interception import (
+    Arguments,
+    Keywords,
+    arguments_by_name,
+    tensors_in,
+    with_numbers_as_tensors,
+)
+from . import twins
+from .twins import Contents, Layout, Step, Twin, UnavailableError, View
 
 _IGNORE_VALUES_OF_SELF = {
     "zeros_like",
@@ -57,14 +62,6 @@ def _facts(op: Op) -> _Facts:
     return _Facts(written, frozenset(unread), torch.Tag.nondeterministic_seeded in op.tags)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for member in value:
-            yield from tensors_in(member)
-
-
 def record(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) -> None:
     """Bring the twins up to date with an op that has just run."""
     facts = _facts(op)
@@ -87,11 +84,11 @@ def record(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) -
             raise UnavailableError
     except UnavailableError:
         for target in written:
-            _twins.forget(target)
+            twins.forget(target)
         return
     step = Step(call.run, call.inputs)
     for position, tensor in enumerate([*written, *fresh.values()]):
-        _twins.attach(tensor, step, position)
+        twins.attach(tensor, step, position)
 
 
 class _Call:
@@ -126,9 +123,9 @@ class _Call:
         if not is_read:
             return _Shape(Layout.of(value))
         if value.is_meta:
-            view = _twins.view_of(value)
+            view = twins.view_of(value)
         elif value.layout == torch.strided and value.numel() <= self.limit:
-            view = None if _twins.is_weight(value) else _twins.snapshot(value)
+            view = None if twins.is_weight(value) else twins.snapshot(value)
         else:
             view = None
         if view is None:
@@ -137,10 +134,10 @@ class _Call:
         return view
 
     def _capture_target(self, tensor: torch.Tensor, is_read: bool) -> _Target:
-        if not tensor.is_meta or _twins.is_weight(tensor):
+        if not tensor.is_meta or twins.is_weight(tensor):
             raise UnavailableError
         layout = self.small_layout(tensor)
-        view = _twins.view_of(tensor)
+        view = twins.view_of(tensor)
         covers_storage = tensor.is_contiguous() and tensor.nbytes == layout.storage_bytes
         replaced = covers_storage and not is_read and not self.stores_by_index
         if view is None or view.twin.uniform or replaced:

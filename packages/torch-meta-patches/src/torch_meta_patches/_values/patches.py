@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from . import _assumptions, _literals, _twins
-from ._compat import Op, in_fake_mode, is_plain, never_compiled
-from ._data_dependent import HANDLERS, Request
-from ._interception import Arguments, Depth, Keywords, Proceed, intercepting
-from ._patch import Patch
-from ._recording import record, tensors_in
-from ._shared.patching import require, wrapped
+from .._compat import Op, in_fake_mode, is_plain, never_compiled
+from .._dispatch.interception import Arguments, Depth, Keywords, Proceed, intercepting, tensors_in
+from .._dispatch.patch import Patch
+from .._shared.patching import require, wrapped
+from . import assumptions, literals, twins
+from .data_dependent import HANDLERS, Request
+from .recording import record
 
 DEFAULT_MAX_KNOWN_ELEMENTS = 2**24
 
@@ -33,29 +33,29 @@ def _track(op: Op, args: Arguments, kwargs: Keywords, proceed: Proceed) -> Any:
         return handler(Request(op, args, kwargs, proceed, limit))
     result = proceed(args, kwargs)
     record(op, args, kwargs, result, limit)
-    _assumptions.presume(op, args, kwargs, result, limit)
+    assumptions.presume(op, args, kwargs, result, limit)
     return result
 
 
 def _forget_what_a_custom_op_wrote(increment_version: Callable[[Any], None], written: Any) -> None:
     for tensor in tensors_in(written):
         if tensor.is_meta and is_plain(tensor) and not in_fake_mode():
-            _twins.forget(tensor)
+            twins.forget(tensor)
     increment_version(written)
 
 
 def _format(original: Callable[..., str], tensor: torch.Tensor, spec: str) -> str:
     """A real scalar formats as its number, and models build names that way."""
     is_meta_scalar = type(tensor) is torch.Tensor and tensor.is_meta and tensor.dim() == 0
-    if is_meta_scalar and (spec or _twins.view_of(tensor) is not None):
+    if is_meta_scalar and (spec or twins.view_of(tensor) is not None):
         return format(tensor.item(), spec)
     return original(tensor, spec)
 
 
 def _install(patches: ExitStack) -> None:
-    patches.callback(_twins.forget_all)  # Writes go unseen from then on.
+    patches.callback(twins.forget_all)  # Writes go unseen from then on.
     patches.enter_context(intercepting(Depth.VALUES, _track))
-    _literals.install(patches, _limit)
+    literals.install(patches, _limit)
     patches.enter_context(wrapped(torch.Tensor, "__format__", never_compiled(_format)))
     require("torch._library.custom_ops", "increment_version")
     custom_ops = require("torch._library.custom_ops")
@@ -85,6 +85,6 @@ def assume_unknown_values(assume: str = "balanced", strict: bool = False) -> Ite
     nonzero; ``"nonzero"`` does only the latter. ``strict`` raises ``UnknownValueError`` instead.
     Known values are tracked too, so that nothing is assumed needlessly.
     """
-    policy = _assumptions.Policy(assume, strict)
-    with _tracking.held(_limit()), _assumptions.policy.held(policy):
+    policy = assumptions.Policy(assume, strict)
+    with _tracking.held(_limit()), assumptions.policy.held(policy):
         yield

@@ -2,8 +2,8 @@
 
 import torch
 
-from ._compat import Op, short_name
-from ._interception import Arguments, Keywords, arguments_by_name
+from .._compat import Op, short_name
+from .._dispatch.interception import Arguments, Keywords, arguments_by_name
 
 _HALF = (torch.float16, torch.bfloat16)
 _ARITHMETIC_IN_PLACE = ("add_", "sub_", "mul_", "div_", "pow_", "remainder_")

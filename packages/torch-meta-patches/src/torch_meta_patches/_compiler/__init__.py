@@ -1,0 +1,1 @@
+"""What Dynamo and Inductor need for graphs of meta tensors."""

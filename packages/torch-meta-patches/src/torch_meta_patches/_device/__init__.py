@@ -1,0 +1,1 @@
+"""What a real device does and stock meta does not."""

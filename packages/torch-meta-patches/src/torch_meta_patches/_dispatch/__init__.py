@@ -1,0 +1,1 @@
+"""How patches are held, and how ops on meta reach them."""

@@ -1,0 +1,1 @@
+"""Counts FLOPs, memory and communication."""

@@ -1,0 +1,1 @@
+"""The values of meta tensors: known where they follow from the inputs, and else assumed."""

@@ -20,6 +20,7 @@ from environments import (
     at_once,
     dependency_group,
     layer,
+    requirements_of,
     torch_alone,
 )
 from installs import SOURCES, install_job
@@ -52,9 +53,10 @@ def test_tools_and_torch() -> list[Environment]:
 
 @cache
 def everyday() -> Environment:
-    """All the packages, editable."""
+    """All the packages, editable; and NVRTC, which cuda-bindings would not find in a parent."""
     environment = layer("everyday", *test_tools_and_torch())
-    return environment.install(*(f"--editable=./{package.folder}" for package in PACKAGES))
+    editable = [f"--editable=./{package.folder}" for package in PACKAGES]
+    return environment.install(*editable, *requirements_of("nvrtc"))
 
 
 def with_wheels(name: str, packages: Sequence[Package], *parents: Environment) -> Environment:

@@ -71,12 +71,18 @@ def torch_alone(version: str = EVERYDAY_TORCH, python: str = THIS_PYTHON) -> Env
     return environment
 
 
+def requirements_of(group: str) -> tuple[str, ...]:
+    """A dependency group of the workspace's pyproject.toml."""
+    return nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), group)
+
+
 @cache
 def dependency_group(group: str, python: str = THIS_PYTHON) -> Environment:
-    """A group of the workspace's pyproject.toml. None of them requires torch."""
-    project = nox.project.load_toml("pyproject.toml")
-    requirements = nox.project.dependency_groups(project, group)
-    return _standalone(group, python).install("--no-compile", *requirements)
+    """The group alone, without torch."""
+    environment = _standalone(group, python).install("--no-compile", *requirements_of(group))
+    if group == "test":
+        environment.install("--no-compile", "--no-deps", *requirements_of("test-over-torch"))
+    return environment
 
 
 def at_once(*installers: Callable[[], Environment]) -> list[Environment]:

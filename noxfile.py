@@ -209,6 +209,13 @@ def opinfo(session: nox.Session) -> None:
 
 
 @nox.session
+def disassembly(session: nox.Session) -> None:
+    """Write dvm-graph-fusion's stored disassembly anew, after a change to its compiler."""
+    file = DVM.folder / "tests" / "test_disassembly.py"
+    run_jobs(session, suite_jobs(everyday(), [file], "--store-disassembly"))
+
+
+@nox.session
 def sanitizers(session: nox.Session) -> None:
     """dvm-graph-fusion's CPU machines under AddressSanitizer and UBSan."""
     copy = Path(session.create_tmp(), "dvm").resolve()

@@ -12,6 +12,7 @@ from dvm_graph_fusion._runtime.region import region_for
 
 def pytest_addoption(parser):
     parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample")
+    parser.addoption("--store-disassembly", action="store_true", help="write it anew")
 
 
 @pytest.fixture(autouse=True)

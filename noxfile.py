@@ -28,6 +28,7 @@ from jobs import Job, pytest_job, run_jobs, suite_jobs
 
 nox.options.default_venv_backend = "none"
 
+DVM_SOURCE = str(DVM.folder / "src")
 INTEGRATION = Path("tests-integration")
 SHORT = [f"--ignore={INTEGRATION}/test_{name}.py" for name in ("caches", "distributed")]
 UNIT_SUITES = (*(package.folder for package in PACKAGES), Path("packages/_shared"))
@@ -77,10 +78,13 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and mypy on each package's source."""
+    """ruff on all code, import-linter on dvm's layers, and mypy on each package's source."""
     environment = layer("lint", dependency_group("lint"), *test_tools_and_torch())
     python(session, environment, "-m", "ruff", "check", ".")
     python(session, environment, "-m", "ruff", "format", "--check", ".")
+    session.run(
+        "lint-imports", "--no-cache", env={**environment.variables, "PYTHONPATH": DVM_SOURCE}
+    )
     for package in PACKAGES:
         python(session, environment, "-m", "mypy", package.folder / "src")
 

@@ -16,11 +16,14 @@ HANDLE = "_shared.switch:Handle"
 REPORT = ("_shared.reporting:Report", "_shared.reporting:Entry")
 # Classes that users do not import, but whose objects they get or whose fields are the options.
 INDIRECT = {
-    "dvm-graph-fusion": ("_options:Options", "_report:Report", "_runtime.region:Region", REPORT[1]),
+    "dvm-graph-fusion": (
+        *("_options:Options", "_report:Report", "_runtime.region:Region", "testing:check_region"),
+        REPORT[1],
+    ),
     "inductor-random-fusion": ("_settings:Options", *REPORT),
     "inductor-freezing-patterns": ("_options:Options", *REPORT),
     "torch-meta-patches": (
-        *("_lifecycle:Options", "_measure.memory:Memory"),
+        *("_lifecycle:Options", "_measure.memory:Memory", "_measure.communication:Collective"),
         *("_measure.measurement:Measurement", "_measure.measurement:ModuleCost"),
         *REPORT,
     ),

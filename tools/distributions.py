@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-from environments import HOME, dependency_group, run
+from environments import HOME, Environment, run, standalone
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,19 @@ PACKAGES = (DVM, RANDOM, FREEZING, Package("meta", "torch-meta-patches"), HOOKS)
 
 
 @cache
+def build_tools() -> Environment:
+    """What the packages require to be built."""
+    projects = [nox.project.load_toml(package.folder / "pyproject.toml") for package in PACKAGES]
+    required = {line for project in projects for line in project["build-system"]["requires"]}
+    return standalone("build").install("--no-compile", *sorted(required))
+
+
+@cache
 def built(package: Package, kind: str) -> Path:
     """The package's ``"wheel"`` or ``"sdist"``, built once in each run of nox."""
     output = HOME / "built" / package.short_name / kind
     shutil.rmtree(output, ignore_errors=True)
-    hatchling = (dependency_group("test").python, "-m", "hatchling")
+    hatchling = (build_tools().python, "-m", "hatchling")
     run(*hatchling, "build", "--target", kind, "--directory", output, cwd=package.folder)
     (file,) = output.iterdir()
     return file

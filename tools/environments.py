@@ -49,7 +49,7 @@ class Environment:
         return self
 
 
-def _standalone(name: str, python: str) -> Environment:
+def standalone(name: str, python: str = THIS_PYTHON) -> Environment:
     environment = Environment(HOME / f"{name}-python-{python}")
     if (environment.folder / "bin" / "pip").exists():
         return environment
@@ -63,7 +63,7 @@ def _standalone(name: str, python: str) -> Environment:
 @cache
 def torch_alone(version: str = EVERYDAY_TORCH, python: str = THIS_PYTHON) -> Environment:
     """torch and what it requires. ``UV_TORCH_BACKEND=cpu`` asks for a CPU build."""
-    environment = _standalone(f"torch-{version}", python)
+    environment = standalone(f"torch-{version}", python)
     is_everyday = (version, python) == (EVERYDAY_TORCH, THIS_PYTHON)
     if is_everyday and "UV_TORCH_BACKEND" not in os.environ:
         return environment.install(f"torch=={version}.0")
@@ -79,7 +79,7 @@ def requirements_of(group: str) -> tuple[str, ...]:
 @cache
 def dependency_group(group: str, python: str = THIS_PYTHON) -> Environment:
     """The group alone, without torch."""
-    environment = _standalone(group, python).install("--no-compile", *requirements_of(group))
+    environment = standalone(group, python).install("--no-compile", *requirements_of(group))
     if group == "test":
         environment.install("--no-compile", "--no-deps", *requirements_of("test-over-torch"))
     return environment

@@ -1,12 +1,16 @@
-"""Builds the CPU machine and the launcher into the wheel. Needs a C++17 compiler, but not torch.
+"""Builds the extension and the CUDA interpreters into the wheel. Needs a C++17 compiler, not torch.
 
 Run this file to rebuild the extension inside the source tree; further arguments go to the compiler.
 """
 
+import ctypes
 import importlib
+import importlib.metadata
+import itertools
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -20,13 +24,15 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = Path(__file__).parent / "src" / "dvm_graph_fusion"
-SOURCES = PACKAGE / "_runtime" / "native"
-EXTENSION = "_runtime/_native.abi3.so"
+SOURCES = PACKAGE / "_targets" / "native"
+EXTENSION = "_targets/_native.abi3.so"
+SHIPPED = "_targets/cuda/shipped"
 
 FLAGS = (
     *("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
     # Integers wrap and each step rounds, as in eager. Nothing reads errno or the exception flags.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    "-Werror=switch",  # a switch over a table must have every row
 )
 INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {"portable": ()}
 if platform.machine() == "x86_64":
@@ -37,11 +43,11 @@ if platform.machine() == "x86_64":
     )
 
 
-def op_header() -> str:
-    # A stand-in for the package, whose own __init__ imports torch.
-    package = sys.modules["_dvm_source"] = types.ModuleType("_dvm_source")
-    package.__path__ = [str(PACKAGE)]
-    return importlib.import_module("_dvm_source._compiler.bytecode").op_header()
+def source_module(name: str) -> Any:
+    # Stand-ins for the packages whose own __init__ imports torch.
+    for package, folder in (("_dvm", PACKAGE), ("_dvm._targets", PACKAGE / "_targets")):
+        sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [str(folder)]
+    return importlib.import_module(f"_dvm.{name}")
 
 
 def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
@@ -63,7 +69,8 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
         for name, flags in INSTRUCTION_SETS.items()
     ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-        Path(folder, "ops.h").write_text(op_header())
+        header = source_module("_compiler.header")
+        Path(folder, header.FILE_NAME).write_text(header.header_text())
         common = (*FLAGS, f"-I{folder}", f"-I{sysconfig.get_path('include')}", "-c")
         objects = [Path(folder, f"{number}.o") for number in range(len(units))]
         jobs = [
@@ -75,17 +82,48 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
         run("-shared", *objects, "-ldl", "-o", target)
 
 
+def build_cuda_machines(folder: Path) -> None:
+    """Raises ``ImportError`` without NVRTC, as where pip was told not to isolate the build."""
+    builds, images = source_module("_targets.cuda.builds"), source_module("_targets.cuda.images")
+    # cuda-bindings does not look for libraries in pip's build environment.
+    for file in importlib.metadata.files("nvidia-cuda-nvrtc-cu12") or ():
+        if file.name.startswith(("libnvrtc.so", "libnvrtc-builtins.so")):
+            ctypes.CDLL(str(file.locate()))
+
+    def write(build: Any, architecture: int) -> None:
+        image = images.built_image(build, architecture)
+        (folder / images.shipped_name(build, architecture)).write_bytes(image)
+
+    builds.nvrtc_version()
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    wanted = itertools.product(images.SHIPPED_BUILDS, images.SHIPPED_ARCHITECTURES)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda pair: write(*pair), wanted))
+
+
 class ExtensionBuildHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
-            build_extension(PACKAGE / EXTENSION)
+            self._build(PACKAGE / EXTENSION, PACKAGE / SHIPPED)
             return
         self._folder = tempfile.TemporaryDirectory()
-        built = Path(self._folder.name, "_native.abi3.so")
-        build_extension(built)
-        build_data["force_include"][str(built)] = f"{PACKAGE.name}/{EXTENSION}"
+        built = {name: Path(self._folder.name, Path(name).name) for name in (EXTENSION, SHIPPED)}
+        self._build(*built.values())
+        for name, path in built.items():
+            if path.exists():
+                build_data["force_include"][str(path)] = f"{PACKAGE.name}/{name}"
         build_data["pure_python"] = False
         build_data["tag"] = f"cp311-abi3-linux_{platform.machine()}"
+
+    def _build(self, extension: Path, shipped: Path) -> None:
+        build_extension(extension)
+        try:
+            build_cuda_machines(shipped)
+        except ImportError as missing:
+            self.app.display_warning(
+                f"{missing}. No CUDA interpreter is built, so the first call on a GPU will wait."
+            )
 
 
 if __name__ == "__main__":

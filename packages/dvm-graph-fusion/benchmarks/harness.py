@@ -49,11 +49,11 @@ def contenders(device: str) -> tuple[str, ...]:
 
 def heat(call: Callable[[], Any]) -> None:
     """Runs something until its kernels are hot and their specialized builds are in use."""
-    from dvm_graph_fusion._runtime import cuda
+    from dvm_graph_fusion._targets import target_for
 
     for _ in range(8):
         call()
-    builds = cuda.load(torch.device("cuda", torch.cuda.current_device())).builds
+    builds = target_for(torch.device("cuda", torch.cuda.current_device())).machines.builds
     wait(build for build in builds.values() if isinstance(build, Future))
     call()
 

@@ -2,12 +2,13 @@ import pytest
 import torch
 
 from dvm_graph_fusion import _report
-from dvm_graph_fusion._compiler import stacking as stacks
+from dvm_graph_fusion._compiler.ordering import waves
 from dvm_graph_fusion._compiler.plan import Planner
-from dvm_graph_fusion._frontend import partition
-from dvm_graph_fusion._runtime import cuda
-from dvm_graph_fusion._runtime.machine import CPU_MACHINES, native
 from dvm_graph_fusion._runtime.region import region_for
+from dvm_graph_fusion._targets import TARGETS, target_for
+from dvm_graph_fusion._targets.cuda import machines
+from dvm_graph_fusion._targets.cuda.builds import STACK_MACHINE
+from dvm_graph_fusion._targets.extension import CPU_MACHINES, native
 
 
 def pytest_addoption(parser):
@@ -43,15 +44,15 @@ def stacking(device):
     """
     with pytest.MonkeyPatch.context() as patch:
         if device == "cuda":
-            assert cuda.load(torch.device("cuda", 0)).specialize(4, "#define DVM_STACK\n", True)
-            patch.setattr(cuda, "MAX_SPECIALIZED", 0)
+            assert target_for(torch.device("cuda", 0)).machines.specialize(*STACK_MACHINE, True)
+            patch.setattr(machines, "MAX_SPECIALIZED", 0)
             yield 8
             return
 
         def backwards(planner, args, plan=Planner.plan):
             made = plan(planner, args)
-            return made._replace(launches=[x for wave in stacks._waves(made) for x in wave[::-1]])
+            return made._replace(launches=[x for wave in waves(made) for x in wave[::-1]])
 
-        patch.setattr(partition, "STACKING_DEVICES", ("cpu",))
+        patch.setattr(TARGETS["cpu"], "stacked_points", TARGETS["cuda"].stacked_points)
         patch.setattr(Planner, "plan", backwards)
         yield 1

@@ -7,12 +7,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import dvm_graph_fusion as dvm
-from dvm_graph_fusion._frontend.lowering import op_name
+from dvm_graph_fusion._frontend.effects import op_name
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES, Role
-from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
-from dvm_graph_fusion._routes.recorder import remove_simple_mutations
+from dvm_graph_fusion._routes.fuse.recorder import remove_simple_mutations
+from dvm_graph_fusion._routes.switch import checked_options
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROUTES = ["backend", "inductor"]
@@ -30,7 +30,9 @@ class Fused:
         graph = self.module.graph
         if functional:  # as AOTAutograd would: some composite ops work in place on a temporary
             assert not remove_simple_mutations(graph)
-        self.programs, self.declined = fuse_graph(graph, Options(**options), add_region_call, True)
+        self.programs, self.declined = fuse_graph(
+            graph, checked_options(options), add_region_call, True
+        )
         self.source = generate(graph, self.module, inputs_are_guarded=False)
         self.regions = self.source.regions
         self._run = self.source.load()

@@ -12,8 +12,10 @@ from support import Fused
 
 from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._compiler.schedule import schedule
-from dvm_graph_fusion._compiler.stacking import stacks
-from dvm_graph_fusion._compiler.tiling import CudaTiler, tile_for_cpu
+from dvm_graph_fusion._ir.reference import torch_dtype
+from dvm_graph_fusion._targets.cpu.tiling import tile_for_cpu
+from dvm_graph_fusion._targets.cuda.stacking import stacks
+from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 
 aten = torch.ops.aten
 
@@ -146,7 +148,7 @@ CASES = {
 def example_arguments(program):
     """The program's arguments, then its products."""
     values = [*program.arguments, *(value for value in program.values if value.op == "matmul")]
-    return [maker(getattr(torch, str(value.dtype)))(*value.shape) for value in values]
+    return [maker(torch_dtype(value.dtype))(*value.shape) for value in values]
 
 
 def describe_plan(device, plan):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import DEVICES, assert_same, fused_ops, reasons, sample
 
 import dvm_graph_fusion as dvm
-from dvm_graph_fusion._routes import fuse as fuse_module
+from dvm_graph_fusion._routes.fuse import function as fuse_module
 
 
 def swiglu(gate, up, scale=1.0):

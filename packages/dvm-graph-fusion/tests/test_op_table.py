@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
-from support import DTYPES
 
+from dvm_graph_fusion._ir.dtypes import DTYPES, FLOAT32, dtype_named
 from dvm_graph_fusion._ir.ops import OPS, REDUCTIONS
 from dvm_graph_fusion._ir.program import Output, Program, Value
-from dvm_graph_fusion._ir.reference import interpret
+from dvm_graph_fusion._ir.reference import interpret, torch_dtype
 from dvm_graph_fusion._runtime.region import Region
 
 SPECIAL = {
@@ -35,15 +35,18 @@ def run_both(values, args):
 
 
 def inputs(args):
-    names = [str(arg.dtype).removeprefix("torch.") for arg in args]
-    return [Value("tensor", (), tuple(a.shape), names[n], (n,)) for n, a in enumerate(args)]
+    return [
+        Value("tensor", (), tuple(a.shape), dtype_named(a.dtype), (n,)) for n, a in enumerate(args)
+    ]
 
 
 def table_cases():
     for op in OPS.values():
         if op.reference and op.name != "checked_index":
-            yield from [(op.name, "bool" if op.name in LOGICAL else "float32")] * bool(op.floats)
-            yield from [(op.name, "int32"), (op.name, "int64")] * bool(op.ints)
+            if op.floats:
+                yield op.name, "bool" if op.name in LOGICAL else "float32"
+            if op.ints:
+                yield from ((op.name, name) for name, dtype in DTYPES.items() if dtype.is_integer)
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(table_cases()))
@@ -60,21 +63,21 @@ def test_elementwise_op_on_special_values(machine, name, dtype):
         rows = [(a, b) for a, b in rows if not (math.isfinite(a) and abs(a) > 1e37 * abs(b) > 0)]
     columns = zip(zip(*rows, strict=True), dtypes, strict=True)
     args = [torch.tensor(c, dtype=getattr(torch, d), device=machine) for c, d in columns]
-    step = Value(name, tuple(range(op.arity)), (len(rows),), op.result or dtype)
+    step = Value(name, tuple(range(op.arity)), (len(rows),), op.result or DTYPES[dtype])
     torch.testing.assert_close(*run_both([*inputs(args), step], args), equal_nan=True)
 
 
-@pytest.mark.parametrize("target", DTYPES, ids=str)
-@pytest.mark.parametrize("source", DTYPES, ids=str)
+@pytest.mark.parametrize("target", list(map(torch_dtype, DTYPES.values())), ids=str)
+@pytest.mark.parametrize("source", list(map(torch_dtype, DTYPES.values())), ids=str)
 def test_cast(machine, source, target):
     numbers = torch.randn(1000) * 10.0 ** torch.randint(-9, 5, (1000,))
-    if source.is_floating_point and target not in (torch.int32, torch.int64):
+    if source.is_floating_point and not dtype_named(target).is_integer:
         edges = [*SPECIAL["float32"], 65504.0, 65519.9, 65520.0, 2**-24, 2**-25, 1 + 2**-8]
         numbers = torch.cat([numbers, torch.tensor(edges)])
     x = numbers.to(machine, source)
-    cast = Value("cast", (0,), tuple(x.shape), str(target).removeprefix("torch."))
+    cast = Value("cast", (0,), tuple(x.shape), dtype_named(target))
     # Casting on to float32 makes the machine round in a register, not in the store.
-    for steps in ([cast], [cast, Value("cast", (1,), cast.shape, "float32")]):
+    for steps in ([cast], [cast, Value("cast", (1,), cast.shape, FLOAT32)]):
         actual, expected = run_both([*inputs([x]), *steps], [x])
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -6,7 +6,7 @@ import torch
 from support import Fused, assert_same, check, sample
 
 from dvm_graph_fusion._frontend import rewrite
-from dvm_graph_fusion._frontend.partition import Partition
+from dvm_graph_fusion._frontend.partition import partition_nodes
 
 
 def ops(fused):
@@ -86,7 +86,7 @@ def test_partitioning_work_is_linear(monkeypatch):
         previous = sys.gettrace()
         sys.settrace(trace)
         try:
-            return Partition(*args)
+            return partition_nodes(*args)
         finally:
             sys.settrace(previous)
 
@@ -95,5 +95,5 @@ def test_partitioning_work_is_linear(monkeypatch):
         Fused(alternating(steps), torch.zeros(1))
         return len(events)
 
-    monkeypatch.setattr(rewrite, "Partition", traced)
+    monkeypatch.setattr(rewrite, "partition_nodes", traced)
     assert 100 < work(400) <= 4.1 * work(100)

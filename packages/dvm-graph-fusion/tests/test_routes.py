@@ -234,7 +234,7 @@ def test_the_users_pass_runs_first_and_inductor_keeps_the_rest():
 
 def test_a_cpp_wrapper_gets_no_regions():
     from dvm_graph_fusion._options import Options
-    from dvm_graph_fusion._routes.inductor import fuse_post_grad
+    from dvm_graph_fusion._routes.inductor.hooks import fuse_post_grad
 
     graph = torch.fx.experimental.proxy_tensor.make_fx(three_regions)(sample((5,))).graph
     before = str(graph)

@@ -11,15 +11,14 @@ import torch
 import torch.nn.functional as F
 from support import DEVICES, Fused, assert_same, sample
 
-from dvm_graph_fusion._compiler import bytecode
+from dvm_graph_fusion._compiler.bytecode import KernelRecord, Register
 from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._compiler.schedule import schedule
-from dvm_graph_fusion._compiler.tiling import CudaTiler
-from dvm_graph_fusion._runtime import cuda
-from dvm_graph_fusion._runtime.machine import MachineRunner, native
-
-OPERANDS_AT = bytecode.HEADER.size + bytecode.DERIVED_BYTES
-CODE_BYTES = bytecode.INSTRUCTION.size * bytecode.MAX_INSTRUCTIONS
+from dvm_graph_fusion._ir.dtypes import FLOAT32
+from dvm_graph_fusion._targets import target_for
+from dvm_graph_fusion._targets.cpu.target import CpuRunner
+from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
+from dvm_graph_fusion._targets.extension import native
 
 
 def norm(x, weight):
@@ -28,7 +27,7 @@ def norm(x, weight):
 
 def planned(function, *args):
     """A runner, the plan that it made, and a way to launch another plan in its place."""
-    runner = MachineRunner(Fused(function, *args).programs[0])
+    runner = CpuRunner(Fused(function, *args).programs[0])
     plan = runner._make_plan(*args)
 
     def launch(code):
@@ -42,24 +41,47 @@ def patched(code, at, replacement):
     return code[:at] + replacement + code[at + len(replacement) :]
 
 
+def with_field(name, value, part=lambda kernel: kernel):
+    def damage(code):
+        kernel = KernelRecord.from_buffer_copy(code)
+        setattr(part(kernel), name, value)
+        return bytes(kernel)
+
+    return damage
+
+
+def first_operand(name, value):
+    return with_field(name, value, lambda kernel: kernel.operands[0])
+
+
 def first_instruction(*fields):
-    return lambda code: patched(code, len(code) - CODE_BYTES, bytecode.INSTRUCTION.pack(*fields))
+    def damage(code):
+        kernel = KernelRecord.from_buffer_copy(code)
+        kernel.code[0] = fields
+        return bytes(kernel)
+
+    return damage
+
+
+def register(number):
+    return Register(FLOAT32, number).encode()
 
 
 @pytest.mark.parametrize(
     ("damage", "problem"),
     [
         (lambda code: code[:-8], "wrong length"),
-        (lambda code: patched(code, 0, b"\x07"), "unknown mode"),
-        (lambda code: patched(code, 12, bytes(4)), "an empty tile"),
-        (lambda code: patched(code, 40, b"\xff\x01"), "out of bounds"),
-        (lambda code: patched(code, OPERANDS_AT, b"\x01"), "out of bounds"),
-        (lambda code: patched(code, OPERANDS_AT + 8, b"\x63"), "unknown buffer"),
-        (lambda code: patched(code, OPERANDS_AT + 24, b"\xff" * 8), "negative stride"),
+        (with_field("mode", 7), "unknown mode"),
+        (with_field("tile_lanes", 0), "an empty tile"),
+        (with_field("lanes", 511), "out of bounds"),
+        (first_operand("address", 1), "out of bounds"),
+        (first_operand("buffer", 99), "unknown buffer"),
+        (first_operand("kind", 99), "unknown dtype"),
+        (first_operand("lane_stride", -1), "negative stride"),
         (first_instruction(999, 0, 0, 0, 0, 0), "unknown opcode"),
-        (first_instruction(0, 0, 0x2FFF, 0, 1, 0), "no such register"),
-        (first_instruction(0, 0, 0x2000, 0, 19, 0), "no such operand"),
-        (first_instruction(1, 0, 0, 0x2000, 0, 0), "unset"),
+        (first_instruction(0, 0, register(1023), 0, 1, 0), "no such register"),
+        (first_instruction(0, 0, register(0), 0, 19, 0), "no such operand"),
+        (first_instruction(1, 0, 0, register(0), 0, 0), "unset"),
         (first_instruction(3, 0, 0, 0, 0, 0), "an end without a loop"),
     ],
 )
@@ -225,7 +247,7 @@ def test_specialized_kernels_give_the_interpreters_bits(shape, dtype):
     args = [sample(size, dtype, "cuda") for size in (shape, shape[1:])]
     args.append(torch.randint(shape[1], shape[:1], device="cuda"))
     expected, hot = Fused(function, *args, specialize=False)(*args), Fused(function, *args)
-    machines = cuda.load(args[0].device)
+    machines = target_for(args[0].device).machines
     machines.builds.clear()
     for _ in range(10):
         results = hot(*args)
@@ -236,32 +258,3 @@ def test_specialized_kernels_give_the_interpreters_bits(shape, dtype):
 
     misaligned = torch.empty(args[0].numel() + 1, dtype=dtype, device="cuda")[1:].view(shape)
     assert all(map(torch.equal, hot(misaligned.copy_(args[0]), *args[1:]), expected))
-
-
-def test_a_damaged_or_unwritable_kernel_cache(tmp_path, monkeypatch):
-    pytest.importorskip("cuda.bindings.nvrtc")
-    builds = []
-    monkeypatch.setattr(cuda, "_compile", lambda *_: builds.append(None) or b"machine code")
-
-    def load_twice():
-        builds.clear()
-        assert [cuda.machine_image((9, 0), 4) for _ in range(2)] == [b"machine code"] * 2
-        return len(builds)
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert (load_twice(), load_twice()) == (1, 0)
-    (stored,) = cuda.cache_directory().iterdir()
-    for damaged in (b"", stored.read_bytes()[:-1] + b"!"):
-        stored.write_bytes(damaged)
-        assert load_twice() == 1
-    # A path through a file cannot be written, even by root.
-    monkeypatch.setenv("XDG_CACHE_HOME", str(stored))
-    assert load_twice() == 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
-def test_the_cuda_machine_compiles(capability, tmp_path, monkeypatch):
-    pytest.importorskip("cuda.bindings.nvrtc")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cuda.machine_image(capability, 4).startswith(b"\x7fELF")

@@ -10,8 +10,8 @@ from support import DEVICES, assert_same, check, sample
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._compiler.schedule import schedule
-from dvm_graph_fusion._compiler.stacking import stacks
-from dvm_graph_fusion._compiler.tiling import CudaTiler
+from dvm_graph_fusion._targets.cuda.stacking import stacks
+from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 

@@ -4,7 +4,7 @@ Use ``torch.compile(backend="dvm")``, ``enable()`` inside Inductor, or the ``fus
 """
 
 from ._report import report
-from ._routes.fuse import fuse
-from ._routes.inductor import DvmGraphFusionPatch, disable, enable, is_enabled
+from ._routes.fuse.function import fuse
+from ._routes.switch import DvmGraphFusionPatch, disable, enable, is_enabled
 
 __all__ = ["DvmGraphFusionPatch", "disable", "enable", "fuse", "is_enabled", "report"]

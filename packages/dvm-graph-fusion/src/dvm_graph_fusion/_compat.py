@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,13 +19,9 @@ def reinterpret_tensor() -> Callable[..., torch.Tensor]:
     return require("torch", "_C._dynamo.guards._reinterpret_tensor")
 
 
-def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """``(shape, strides, dtype)``: ``empty_strided``, where it can be without the dispatcher."""
-    if device.type == "cpu" or torch.cuda.device_count() == 1:
-        return require("torch", f"_C._dynamo.guards._empty_strided_{device.type}")
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=device
-    )
+def direct_allocator(device_type: str) -> Callable[..., torch.Tensor]:
+    """``(shape, strides, dtype)``: ``empty_strided`` without the dispatcher."""
+    return require("torch", f"_C._dynamo.guards._empty_strided_{device_type}")
 
 
 def current_raw_stream() -> Callable[[int], int]:
@@ -56,6 +52,10 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (is_lazy or tensor.is_nested)
 
 
+def is_composite(op: Any) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def is_transforming() -> bool:
     """Whether something else, such as vmap or a tracer, wants to see each op."""
     return (
@@ -66,15 +66,20 @@ def is_transforming() -> bool:
     )
 
 
-def eager_state() -> tuple[Any, ...]:
+def eager_state(device_types: Iterable[str]) -> tuple[Any, ...]:
     """The global settings that change which ops a function runs."""
     state = (torch.is_grad_enabled(), torch.get_default_dtype())
     if torch._C._len_torch_function_stack():
         state += (torch.get_default_device(),)  # type: ignore[assignment]
     if not torch._C._is_any_autocast_enabled():
         return state
-    devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    devices = [device for device in device_types if _autocasts(device)]
     return *state, *((device, torch.get_autocast_dtype(device)) for device in devices)
+
+
+def _autocasts(device_type: str) -> bool:
+    is_known = device_type in torch._C._autocast_supported_devices() or hasattr(torch, device_type)
+    return is_known and torch.is_autocast_enabled(device_type)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The options of ``enable()`` and of ``torch.compile(backend="dvm", options=...)``."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -31,30 +30,4 @@ class Options:
         denied: Any = self.deny
         if isinstance(denied, str) or callable(denied) or not isinstance(denied, Iterable):
             denied = [denied]
-        names = sorted({name for op in denied for name in _overloads_named(op)})
-        object.__setattr__(self, "deny", tuple(names))
-
-
-def _overloads_named(op: object) -> list[str]:
-    from ._frontend.rules import RULES
-
-    def short(overload: str) -> str:
-        return overload.split(".")[1]
-
-    def plain(name: str) -> str:
-        """``softmax`` and ``layer_norm`` are ``_softmax`` and ``native_layer_norm`` in a graph."""
-        return name.lstrip("_").removeprefix("native_").removeprefix("fused_")
-
-    text = str(op)
-    found = [
-        name
-        for name in RULES
-        if f"{name}.".startswith((f"{text}.", f"aten.{text}."))
-        or plain(text.removeprefix("aten.")) == plain(short(name))
-    ]
-    if not found:
-        valid = sorted({plain(short(name)) for name in RULES})
-        close = difflib.get_close_matches(text, valid, n=1)
-        hint = f" (did you mean {close[0]!r}?)" if close else ""
-        raise ValueError(f"cannot deny {text!r}{hint}; the valid ops are: {', '.join(valid)}")
-    return found
+        object.__setattr__(self, "deny", tuple(map(str, denied)))

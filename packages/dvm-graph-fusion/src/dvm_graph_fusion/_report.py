@@ -3,23 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ._ledger import LEDGER
+from ._runtime.region import Region
 from ._shared import reporting
 
-if TYPE_CHECKING:
-    from ._runtime.region import Region
-
-LEDGER = reporting.Ledger()
-
-_regions: dict[str, "Region"] = {}
+_regions: dict[str, Region] = {}
 
 
 @dataclass(frozen=True, repr=False)
 class Report(reporting.Report):
     """``applied`` has an entry for each distinct region, and ``regions`` the regions themselves."""
 
-    regions: tuple["Region", ...]
+    regions: tuple[Region, ...]
 
 
 def report() -> Report:
@@ -28,7 +24,7 @@ def report() -> Report:
     return Report(ledger.applied, ledger.declined, ledger.dropped, tuple(_regions.values()))
 
 
-def record(regions: Iterable["Region"], declined: Iterable[tuple[str, str]] = ()) -> None:
+def record(regions: Iterable[Region], declined: Iterable[tuple[str, str]] = ()) -> None:
     for region, count in Counter(regions).items():
         ops = Counter(op.split(".")[1] for op in region.ops)
         summary = ", ".join(op if times == 1 else f"{op} x{times}" for op, times in ops.items())
@@ -41,7 +37,7 @@ def record(regions: Iterable["Region"], declined: Iterable[tuple[str, str]] = ()
         LEDGER.declined(op, reason, count)
 
 
-def is_recorded(region: "Region") -> bool:
+def is_recorded(region: Region) -> bool:
     return region.name in _regions
 
 

@@ -9,12 +9,13 @@ from support import ROUTES, Fused, assert_same, compiled
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.nn import functional
 
-from dvm_graph_fusion._ascend import check, ops, stages
-from dvm_graph_fusion._ascend.cases import CASES, MODELS
-from dvm_graph_fusion._ascend.runner import AscendRunner
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
+from dvm_graph_fusion._npu_check import check
+from dvm_graph_fusion._npu_check.cases import CASES, MODELS
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call
+from dvm_graph_fusion._targets.ascend import ops, stages
+from dvm_graph_fusion._targets.ascend.runner import AscendRunner
 
 pytest_plugins = ["strict_npu"]
 

@@ -11,9 +11,9 @@ from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dvm_graph_fusion as dvm
-from dvm_graph_fusion._ascend.runner import AscendRunner
 from dvm_graph_fusion._options import Options
-from dvm_graph_fusion._routes.inductor import fuse_post_grad
+from dvm_graph_fusion._routes.inductor.hooks import fuse_post_grad
+from dvm_graph_fusion._targets.ascend.runner import AscendRunner
 
 pytest_plugins = ["strict_npu"]
 

@@ -9,8 +9,8 @@ from strict_npu import HALF, fell_back, load_from_torch_npu, npu, one_op_program
 from support import Fused, assert_same
 
 import dvm_graph_fusion as dvm
-from dvm_graph_fusion._ascend import runner, toolkit
-from dvm_graph_fusion._ascend.runner import AscendRunner
+from dvm_graph_fusion._targets.ascend import runner, toolkit
+from dvm_graph_fusion._targets.ascend.runner import AscendRunner
 
 pytest_plugins = ["strict_npu"]
 
@@ -60,7 +60,7 @@ def test_the_rules_follow_the_chip(chip):
     ],
 )
 def test_a_whole_program_is_checked_again_before_the_builder(program, function, reason):
-    x = npu(*program.values[0].shape, dtype=getattr(torch, program.values[0].dtype))
+    x = npu(*program.values[0].shape, dtype=getattr(torch, program.values[0].dtype.name))
     assert_same(AscendRunner(program).callable()(x), [function(x)])
     assert not strict_dvm.launched
     assert reason in fell_back()[0]

@@ -17,10 +17,11 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dvm_graph_fusion._ascend import check, toolkit
-from dvm_graph_fusion._ascend.cases import CASES, MODELS
-from dvm_graph_fusion._ascend.ops import COMPOSED, NATIVE
-from dvm_graph_fusion._ascend.stages import ROOM
+from dvm_graph_fusion._npu_check import check
+from dvm_graph_fusion._npu_check.cases import CASES, MODELS
+from dvm_graph_fusion._targets.ascend import toolkit
+from dvm_graph_fusion._targets.ascend.ops import COMPOSED, NATIVE
+from dvm_graph_fusion._targets.ascend.stages import ROOM
 
 NPU = torch.device("npu:0")
 IS_950 = "950" in os.environ.get("STAND_IN_SOC", "")

@@ -6,8 +6,9 @@ import torch
 from npu_rigs import cpu_device
 from support import Fused, assert_same, reasons
 
-from dvm_graph_fusion._ascend import toolkit
+from dvm_graph_fusion._ir.dtypes import dtype_named
 from dvm_graph_fusion._ir.program import Output, Program, Value
+from dvm_graph_fusion._targets.ascend import toolkit
 
 cpu_device.install()
 HALF = torch.float16
@@ -57,6 +58,6 @@ def same(function, *args, dynamic=False, left=(), launches=1, **tolerances):
 
 def one_op_program(op, dtype, shape=(4,), result_shape=None):
     result_shape = shape if result_shape is None else result_shape
-    attr = (0,) if op == "sum" else ()
+    dtype, attr = dtype_named(dtype), (0,) if op == "sum" else ()
     values = (Value("tensor", (), shape, dtype, (0,)), Value(op, (0,), result_shape, dtype, attr))
     return Program("npu:0", values, (Output(1, torch.empty(result_shape).stride()),))

@@ -8,7 +8,7 @@ import pytest
 import strict_dvm
 import torch
 
-from dvm_graph_fusion._ascend import check
+from dvm_graph_fusion._npu_check import check
 
 HERE = Path(__file__).parent
 

@@ -1,1 +1,1 @@
-"""The Ascend target: programs become calls to the DVM builder that ships in torch_npu."""
+"""Keeps ``python -m dvm_graph_fusion._ascend.check`` working, which release 0.1.0 documented."""

@@ -1,13 +1,15 @@
-"""The bytecode format. ``native/bytecode.h`` declares the same structs.
+"""The bytecode format. ``header.py`` declares it to the machines, so it is written only here.
 
-The build hook loads this file without torch, to write the machines' op header.
+The build hook loads this file without torch.
 """
 
+import ctypes
 import enum
-import struct
-from typing import NamedTuple
+from ctypes import c_int, c_longlong, c_short, c_ubyte, c_uint, c_ushort
+from typing import Any, ClassVar, NamedTuple
 
-from .._ir.ops import INTS, OPS, REDUCTIONS
+from .._ir.dtypes import DTYPES, FLOAT, REGISTER_TYPES, DType, RegisterType
+from .._ir.ops import OPS, REDUCTIONS
 
 MAX_AXES = 6
 MAX_OPERANDS = 20
@@ -25,20 +27,26 @@ class Mode(enum.IntEnum):
     """It is kept, and other axes are reduced."""
 
 
-class Kind(enum.IntEnum):
-    """The dtype of an operand or register, or another place that a value can be."""
+class Place(enum.Enum):
+    """The kinds of operand and register that are not a dtype."""
 
-    NONE = 0
-    ACCUMULATOR = 1
-    FLOAT32 = 2
-    BFLOAT16 = 3
-    FLOAT16 = 4
-    BOOL = 5
-    INT32 = 6
-    INT64 = 7
-    POSITION = 8
-    NARROW = 9
-    CONSTANT = 10
+    NONE = enum.auto()
+    ACCUMULATOR = enum.auto()
+    POSITION = enum.auto()
+    """An operand that reads no memory and yields its own offset."""
+    NARROW = enum.auto()
+    CONSTANT = enum.auto()
+
+
+Kind = DType | Place
+KINDS: tuple[Kind, ...] = (
+    *(Place.NONE, Place.ACCUMULATOR),
+    *DTYPES.values(),
+    *(Place.POSITION, Place.NARROW, Place.CONSTANT),
+)
+KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
+KIND_SHIFT = 10
+"""A register is encoded in 16 bits, as ``kind << KIND_SHIFT | number``."""
 
 
 class Flag(enum.IntFlag):
@@ -52,111 +60,158 @@ class Flag(enum.IntFlag):
     """An elementwise op that reads or writes integers."""
 
 
-KIND_SHIFT = 12
-
-HEADER = struct.Struct(f"<10iq{MAX_AXES}q")
-DERIVED_BYTES = 8 * (5 + MAX_AXES)
-OPERAND = struct.Struct(f"<q2i{2 + MAX_AXES}q")
-COUNTS = struct.Struct(f"<4iQ{MAX_CONSTANTS}h")
-INSTRUCTION = struct.Struct("<6H")
+NO_FLAGS = Flag(0)
 
 
 class Variant(NamedTuple):
-    """An op for one operand type."""
+    """An op for one type of operand."""
 
     op: str
-    on_ints: bool
+    operands: RegisterType
 
     @property
     def name(self) -> str:
-        return f"{self.op}_{'i' if self.on_ints else 'f'}"
+        return f"{self.op}_{self.operands.suffix}"
+
+    @property
+    def is_all_float(self) -> bool:
+        """Of an elementwise op. Only these are vectorised, and use the accumulator."""
+        return self.operands is FLOAT and OPS[self.op].result_type(FLOAT) is FLOAT
 
 
-_ELEMENTWISE = [
-    Variant(op.name, on_ints)
-    for on_ints in (False, True)
+def is_read_directly(dtype: DType) -> bool:
+    """Whether the op table's ``direct`` ops take a load of this dtype without a copy."""
+    return dtype.is_reduced and dtype.size == 2
+
+
+ELEMENTWISE_VARIANTS = [
+    Variant(op.name, operands)
+    for operands in REGISTER_TYPES
     for op in OPS.values()
-    if (op.ints if on_ints else op.floats)
+    if op.expression(operands)
 ]
-_REDUCTIONS = [Variant(name, on_ints) for on_ints in (False, True) for name in REDUCTIONS]
+REDUCTION_VARIANTS = [
+    Variant(reduction.name, operands)
+    for operands in REGISTER_TYPES
+    for reduction in REDUCTIONS.values()
+    if operands in reduction.identities
+]
 
 OPCODE_NAMES = (
     *("load", "store", "loop", "end"),
-    *(f"{step}_{variant.name}" for step in ("fold", "finish") for variant in _REDUCTIONS),
-    *(variant.name for variant in _ELEMENTWISE),
+    *(f"{step}_{variant.name}" for step in ("fold", "finish") for variant in REDUCTION_VARIANTS),
+    *(variant.name for variant in ELEMENTWISE_VARIANTS),
 )
 OPCODES = {name: code for code, name in enumerate(OPCODE_NAMES)}
 
 
-class Instruction(NamedTuple):
-    """Registers are ``kind << KIND_SHIFT | number``. For a load or store, ``b`` is the operand."""
+class Register(NamedTuple):
+    kind: Kind
+    number: int = 0
 
-    opcode: int
-    flags: int = 0
-    result: int = 0
-    a: int = 0
-    b: int = 0
-    c: int = 0
+    def encode(self) -> int:
+        return KIND_NUMBERS[self.kind] << KIND_SHIFT | self.number
 
     def __str__(self) -> str:
-        name = OPCODE_NAMES[self.opcode]
-        touches_memory = name in ("load", "store")
-        sources = (self.a,) if touches_memory else (self.a, self.b, self.c)
-        operands = [_register_name(source) for source in sources if source]
-        text = f"{name} {', '.join(operands + [f'operand{self.b}'] * touches_memory)}".rstrip()
-        flags = "".join(f" .{(flag.name or '').lower()}" for flag in Flag(self.flags))
-        return (f"{_register_name(self.result)} = " if self.result else "") + text + flags
+        match self.kind:
+            case Place.ACCUMULATOR:
+                return "acc"
+            case Place.NARROW:
+                return f"n{self.number}"
+            case Place.CONSTANT:
+                return f"k{self.number}"
+        return f"r{self.number}:{self.kind}"
 
 
-def _register_name(register: int) -> str:
-    kind, number = Kind(register >> KIND_SHIFT), register % (1 << KIND_SHIFT)
-    named = {Kind.ACCUMULATOR: "acc", Kind.NARROW: f"n{number}", Kind.CONSTANT: f"k{number}"}
-    return named.get(kind, f"r{number}:{kind.name.lower()}")
+ACCUMULATOR = Register(Place.ACCUMULATOR)
 
 
-def op_header() -> str:
-    """The C++ that gives both machines the enums, the limits and the op table."""
+class Instruction(NamedTuple):
+    name: str
+    result: Register | None = None
+    sources: tuple[Register, ...] = ()
+    operand: int | None = None
+    """Of a load or a store."""
+    flags: Flag = NO_FLAGS
 
-    def enumeration(name: str, prefix: str, members: dict[str, int]) -> str:
-        listed = ", ".join(f"{prefix}{key.upper()} = {value}" for key, value in members.items())
-        return f"enum {name} {{ {listed} }};"
+    def encode(self) -> "InstructionRecord":
+        result = self.result.encode() if self.result else 0
+        sources = [source.encode() for source in self.sources]
+        record = InstructionRecord(OPCODES[self.name], self.flags, result, *sources)
+        if self.operand is not None:
+            record.b = self.operand
+        return record
 
-    def elementwise(variant: Variant) -> str:
-        op = OPS[variant.op]
-        gives_int = variant.on_ints if op.result is None else op.result in INTS
-        types = ["Int" if is_int else "float" for is_int in (variant.on_ints, gives_int)]
-        expression = op.ints if variant.on_ints else op.floats
-        traits = f"{str(op.costly).lower()}, {expression}"
-        return f"X(OP_{variant.name.upper()}, {op.arity}, {types[0]}, {types[1]}, {traits})"
+    def __str__(self) -> str:
+        operands = [str(source) for source in self.sources]
+        if self.operand is not None:
+            operands.append(f"operand{self.operand}")
+        text = f"{self.name} {', '.join(operands)}".rstrip()
+        flags = "".join(f" .{(flag.name or '').lower()}" for flag in self.flags)
+        return (f"{self.result} = " if self.result else "") + text + flags
 
-    def reduction(variant: Variant) -> str:
-        row = REDUCTIONS[variant.op]
-        bits = struct.unpack("<I", struct.pack("<f", row.float_identity))[0]
-        identity = (
-            f"Int({row.int_identity % 2**64}ull)" if variant.on_ints else f"as_float({bits}u)"
-        )
-        combine = OPS[row.combine].ints if variant.on_ints else OPS[row.combine].floats
-        name, type_name = variant.name.upper(), "Int" if variant.on_ints else "float"
-        return f"X(OP_FOLD_{name}, OP_FINISH_{name}, {type_name}, {identity}, {combine})"
 
-    def table(name: str, rows: list[str]) -> str:
-        return " \\\n  ".join([f"#define {name}(X)", *rows])
+class InstructionRecord(ctypes.Structure):
+    """For a load or a store, ``b`` is the operand."""
 
-    limits = ("MAX_AXES", "MAX_OPERANDS", "MAX_CONSTANTS", "MAX_INSTRUCTIONS", "KIND_SHIFT")
-    rows = [elementwise(variant) for variant in _ELEMENTWISE]
-    pure_float = [row for row in rows if ", float, float, " in row]
-    direct = [f"X({op.name.upper()}, {op.floats})" for op in OPS.values() if op.direct]
-    lines = [
-        "#pragma once",
-        *(f"constexpr int {name} = {globals()[name]};" for name in limits),
-        f"constexpr int OPCODE_COUNT = {len(OPCODES)};",
-        enumeration("Mode", "MODE_", dict(Mode.__members__)),
-        enumeration("Kind", "KIND_", dict(Kind.__members__)),
-        enumeration("Flag", "FLAG_", dict(Flag.__members__)),
-        enumeration("Opcode", "OP_", OPCODES),
-        table("DVM_FLOAT_OPS", pure_float),
-        table("DVM_INT_OPS", [row for row in rows if row not in pure_float]),
-        table("DVM_DIRECT_OPS", direct),
-        table("DVM_REDUCTIONS", [reduction(variant) for variant in _REDUCTIONS]),
-    ]
-    return "\n".join(lines) + "\n"
+    _fields_ = tuple((name, c_ushort) for name in ("opcode", "flags", "result", "a", "b", "c"))
+
+
+class DividerRecord(ctypes.Structure):
+    """Divides numbers below 2^31: (high half of n * magic + n) >> shift."""
+
+    _fields_ = (("magic", c_uint), ("shift", c_uint))
+
+
+class OperandRecord(ctypes.Structure):
+    _fields_ = (
+        ("address", c_longlong),  # in a plan, an offset in elements; at launch, a pointer
+        ("buffer", c_int),
+        ("kind", c_int),
+        ("split_stride", c_longlong),
+        ("lane_stride", c_longlong),
+        ("strides", c_longlong * MAX_AXES),
+    )
+
+
+class FrameRecord(ctypes.Structure):
+    """What a kernel works on."""
+
+    _fields_: ClassVar[Any] = (
+        ("mode", c_int),
+        ("row_rank", c_int),  # axes before this one are kept, and the rest are reduced
+        ("rank", c_int),
+        ("tile_lanes", c_int),
+        ("tile_rows", c_int),
+        ("splits", c_int),
+        ("elements", c_int),  # of each thread
+        ("vector", c_int),
+        ("grain", c_int),
+        ("operand_count", c_int),
+        ("lanes", c_longlong),
+        ("sizes", c_longlong * MAX_AXES),
+        # The verifier fills in these six.
+        ("segments", c_longlong),  # tiles along the lane axis
+        ("rows", c_longlong),  # points of the kept outer axes
+        ("loops", c_longlong),  # points of the reduced outer axes
+        ("rounds", c_longlong),  # tiles that a loop walks
+        ("by_segments", DividerRecord),
+        ("by_size", DividerRecord * MAX_AXES),
+        ("operands", OperandRecord * MAX_OPERANDS),
+        ("constants", c_longlong * MAX_CONSTANTS),  # a float is in the low half
+    )
+
+
+class KernelRecord(FrameRecord):
+    _fields_ = (
+        ("registers", c_int),
+        ("narrow_registers", c_int),
+        ("constant_count", c_int),
+        ("instruction_count", c_int),
+        ("constant_types", c_ubyte * MAX_CONSTANTS),
+        ("constant_arguments", c_short * MAX_CONSTANTS),  # the one that sets it at launch, or -1
+        ("code", InstructionRecord * MAX_INSTRUCTIONS),
+    )
+
+
+RECORDS = (InstructionRecord, DividerRecord, OperandRecord, FrameRecord, KernelRecord)

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._ir.ops import HALVES, INTS, OPS, REDUCTIONS
+from .._ir.dtypes import BOOL, FLOAT, INT, DType, RegisterType
+from .._ir.ops import OPS, REDUCTIONS
 from .._ir.program import Program, Value
 from .._ir.sizes import Shape, Size, at_most, exact_quotient, product
 from . import indexing
+from .bytecode import Place
 from .indexing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
-from .kernel import CONSTANTS, POSITION, Access, Kernel, Node, Store, result_is_int
+from .kernel import CONSTANTS, Access, Kernel, Node, Store
 
 
 class Home(NamedTuple):
@@ -131,7 +133,7 @@ class Draft:
                 raise DoesNotFitError
             operand = self._pull(value.args[0], task.forms)
             self.reduced = reduced
-            node = self._node(Node(value.op, (operand,), value.dtype in INTS))
+            node = self._node(Node(value.op, (operand,), value.dtype.register))
             self.known[task.value, indexing.broadcast(task.forms, value.shape)] = node
         else:
             node = self._pull(task.value, task.forms)
@@ -154,7 +156,7 @@ class Draft:
 
     def _compute(self, position: int, index: Index) -> int:
         value = self.program.values[position]
-        is_int = value.dtype in INTS
+        held_as = value.dtype.register
         home = self.homes.get(position)
         if home is not None and self.ready.get(home.buffer, -1) >= self.position:
             # It is stored too late to load. Work that is done once for each row is cheap to repeat.
@@ -163,13 +165,13 @@ class Draft:
                 raise DoesNotFitError
         elif home is not None:
             place = index if home.strides is None else (combine(index, home.strides),)
-            return self._node(Node("load", (), is_int, Access(home.buffer, value.dtype, place)))
+            return self._node(Node("load", (), held_as, Access(home.buffer, value.dtype, place)))
         assert value.op not in REDUCTIONS, "a reduction has a home before it is used"
         match value.op:
             case "constant" | "size" | "scalar":
-                return self._node(Node(value.op, (), is_int, value.attr[0]))
+                return self._node(Node(value.op, (), held_as, value.attr[0]))
             case "iota":
-                return self._node(Node("load", (), False, Access(-1, POSITION, index)))
+                return self._node(Node("load", (), FLOAT, Access(-1, Place.POSITION, index)))
             case "cat":
                 return self._pull(*self._part(position, index))
             case "cast":
@@ -224,29 +226,30 @@ class Draft:
             self._pull(arg, indexing.broadcast(index, operand.shape))
             for arg, operand in zip(value.args, operands, strict=True)
         ]
-        on_ints = operands[-1].dtype in INTS
-        if value.op == "where" and on_ints:
-            args[0] = self._apply("to_int64", False, args[0])
-        node = self._apply(value.op, on_ints, *args)
-        # int32 is computed in 64 bits, so overflow must wrap here.
-        return self._apply("to_int32", True, node) if value.dtype == "int32" else node
+        held_as = operands[-1].dtype.register
+        if value.op == "where":
+            args[0] = self._cast(args[0], BOOL, held_as.dtype)
+        node = self._apply(value.op, held_as, *args)
+        # A short integer is computed in a whole register, so overflow must wrap here.
+        return self._cast(node, INT.dtype, value.dtype) if value.dtype.is_integer else node
 
-    def _cast(self, node: int, source: str, target: str) -> int:
-        from_int = source in INTS
-        if target == "bool":
-            zero = self._node(Node("constant", (), from_int, "0"))
-            return self._apply("ne", from_int, node, zero)
-        if target in INTS:
-            is_free = from_int and target == "int64"
-            return node if is_free else self._apply(f"to_{target}", from_int, node)
-        if from_int:
-            node = self._apply("to_float32", True, node)
-        if target in HALVES and source != "bool":
-            return self._apply(f"round_{target}", False, node)
+    def _cast(self, node: int, source: DType, target: DType) -> int:
+        held_as = source.register
+        if target is BOOL:
+            zero = self._node(Node("constant", (), held_as, "0"))
+            return self._apply("ne", held_as, node, zero)
+        if target is held_as.dtype:
+            return node
+        if target.is_integer:
+            return self._apply(f"to_{target}", held_as, node)
+        if held_as is not target.register:
+            node = self._apply(f"to_{target.register.dtype}", held_as, node)
+        if target.is_reduced and source is not BOOL:
+            return self._apply(f"round_{target}", target.register, node)
         return node
 
-    def _apply(self, op: str, on_ints: bool, *args: int) -> int:
-        return self._node(Node(op, args, result_is_int(op, on_ints)))
+    def _apply(self, op: str, operands: RegisterType, *args: int) -> int:
+        return self._node(Node(op, args, OPS[op].result_type(operands)))
 
     def _node(self, node: Node) -> int:
         return self.nodes.setdefault(node, len(self.nodes))

@@ -27,8 +27,16 @@ class Geometry(NamedTuple):
     """Whether some operand is contiguous along ``rows[0]`` and not along the lanes."""
 
     @property
+    def kept_rows(self) -> int:
+        return math.prod([axis.size for axis in self.rows])
+
+    @property
+    def reduced_rows(self) -> int:
+        return math.prod([axis.size for axis in self.loops])
+
+    @property
     def points(self) -> int:
-        return math.prod(axis.size for axis in (self.lane, *self.rows, *self.loops))
+        return self.lane.size * self.kept_rows * self.reduced_rows
 
 
 def arrange(
@@ -54,16 +62,13 @@ def arrange(
     return Geometry(mode, lane, rows or [unit], loops, bool(across))
 
 
-def _merit(axis: Axis) -> tuple[bool, int, int]:
+def _merit(axis: Axis) -> tuple[bool, int, bool, int]:
     """Lanes want a long axis that no operand strides through and many are contiguous along."""
     contiguous = axis.strides.count(1)
     strided = len(axis.strides) - contiguous - axis.strides.count(0)
     # Ties go to the first operand, a store: scattered writes cost more than scattered reads.
-    return (
-        axis.size >= SHORT_AXIS,
-        2 * (contiguous > 0) - 2 * strided + (axis.strides[0] == 1),
-        axis.size,
-    )
+    stores_in_order = axis.strides[0] == 1
+    return axis.size >= SHORT_AXIS, min(contiguous, 1) - strided, stores_in_order, axis.size
 
 
 def _merged(axes: list[Axis]) -> list[Axis]:

@@ -4,8 +4,10 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._ir.ops import INTS, OPS, REDUCTIONS
+from .._ir.dtypes import DType, RegisterType
+from .._ir.ops import REDUCTIONS
 from .._ir.sizes import Shape, Size, argument, contiguous_strides, product
+from .bytecode import Kind
 from .indexing import Form, Index, along, axes_of, combine
 
 # The planner appends the number of parts of a split reduction to the arguments.
@@ -13,9 +15,6 @@ SPLITS = argument(-1)
 
 CONSTANTS = ("constant", "size", "scalar")
 """Ops whose value is the same at every point of the loop nest."""
-
-POSITION = "position"
-"""The dtype of an access that reads no memory and yields its own offset."""
 
 
 class Access(NamedTuple):
@@ -26,7 +25,8 @@ class Access(NamedTuple):
     """
 
     buffer: int
-    dtype: str
+    kind: Kind
+    """A dtype, or ``Place.POSITION``."""
     forms: Index
     split_stride: Size = 0
 
@@ -39,7 +39,7 @@ class Node(NamedTuple):
 
     op: str
     args: tuple[int, ...]
-    is_int: bool
+    type: RegisterType
     attr: Any = None
 
 
@@ -53,12 +53,7 @@ class Store(NamedTuple):
 class Buffer(NamedTuple):
     shape: Shape
     strides: Shape
-    dtype: str
-
-
-def result_is_int(op: str, operand_is_int: bool) -> bool:
-    result = OPS[op].result
-    return operand_is_int if result is None else result in INTS
+    dtype: DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,11 +129,11 @@ class Kernel:
         for position, node in enumerate(self.nodes):
             joining[position] = node._replace(args=tuple(arg + shift for arg in node.args))
             if node.op in REDUCTIONS:
-                buffer, dtype = first_buffer + len(buffers), "int64" if node.is_int else "float32"
+                buffer, dtype = first_buffer + len(buffers), node.type.dtype
                 buffers.append(Buffer((SPLITS * count,), (1,), dtype))
                 partial_stores.append(Store(position, Access(buffer, dtype, (place,), count)))
                 joining[position] = node._replace(args=(len(loads),))
-                loads.append(Node("load", (), node.is_int, Access(buffer, dtype, (part,))))
+                loads.append(Node("load", (), node.type, Access(buffer, dtype, (part,))))
 
         sizes = [1 if axis in self.reduced else size for axis, size in enumerate(self.sizes)]
         sizes[part_axis] = SPLITS

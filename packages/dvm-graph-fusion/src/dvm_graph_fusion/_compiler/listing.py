@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._ir.ops import HALVES, OPS, REDUCTIONS
+from .._ir.dtypes import FLOAT, FLOAT32
+from .._ir.ops import OPS, REDUCTIONS
+from .bytecode import Place, is_read_directly
 from .kernel import CONSTANTS, Kernel, Node
 
-DIRECT_OPS = frozenset(op.name for op in OPS.values() if op.direct)
+_DIRECT_OPS = frozenset(op.name for op in OPS.values() if op.direct)
 _COMPOUNDS = {op.fuses: op.name for op in OPS.values() if op.fuses}
 
 
@@ -19,40 +21,49 @@ class Step(NamedTuple):
     subject: int = -1
 
 
+def may_swap_operands(op: str) -> bool:
+    """Whether the accumulator machine takes them in whichever order is cheaper."""
+    return op in _DIRECT_OPS and OPS[op].commutative
+
+
 def with_compounds(kernel: Kernel) -> Kernel:
     """Joins pairs of ops that one instruction can do. Loads and stores keep their order."""
     nodes = list(kernel.nodes)
     uses = Counter(arg for node in nodes for arg in node.args)
     uses.update(store.node for store in kernel.stores)
     for position, node in enumerate(nodes):
-        if len(node.args) != 2 or node.is_int:
+        if len(node.args) != 2 or node.type is not FLOAT:
             continue
         for inner, other in (node.args, node.args[::-1]):
             compound = _COMPOUNDS.get((nodes[inner].op, node.op))
             if compound and uses[inner] == 1 and kernel.wide[inner] == kernel.wide[position]:
-                nodes[position] = Node(compound, (*nodes[inner].args, other), False)
+                nodes[position] = Node(compound, (*nodes[inner].args, other), FLOAT)
                 break
     return replace(kernel, nodes=tuple(nodes)).pruned(kernel.stores)
 
 
 def with_widened_loads(kernel: Kernel) -> Kernel:
-    """Copies a load to float32 where a CUDA op could not read it as it is."""
+    """Copies a load to float32 where the accumulator machine could not read it as it is."""
 
     def is_readable(user: Node, position: int) -> bool:
         load = kernel.nodes[position]
-        if load.op != "load" or load.is_int or load.attr.dtype not in (*HALVES, "bool"):
+        if (
+            load.op != "load"
+            or load.type is not FLOAT
+            or load.attr.kind in (FLOAT32, Place.POSITION)
+        ):
             return True
-        return user.op in DIRECT_OPS and load.attr.dtype in HALVES
+        return user.op in _DIRECT_OPS and is_read_directly(load.attr.kind)
 
     nodes: list[Node] = []
     moved: list[int] = []
     for node in kernel.nodes:
         args = [moved[arg] for arg in node.args]
         for number, arg in enumerate(node.args):
-            may_be_second = number > 0 or (node.op in DIRECT_OPS and OPS[node.op].commutative)
+            may_be_second = number > 0 or may_swap_operands(node.op)
             if may_be_second and not is_readable(node, arg):
                 args[number] = len(nodes)
-                nodes.append(Node("copy", (moved[arg],), False))
+                nodes.append(Node("copy", (moved[arg],), FLOAT))
         moved.append(len(nodes))
         nodes.append(node._replace(args=tuple(args)))
     stores = tuple(store._replace(node=moved[store.node]) for store in kernel.stores)
@@ -77,11 +88,11 @@ def listing(kernel: Kernel, looped: bool) -> list[Step]:
             if node.op in REDUCTIONS and kernel.depth[position] == current
         ]
         # Stores wait for the last pass, since one may overwrite what the others read.
-        is_last = current == passes
-        needed = _needed(kernel, reductions + stored * is_last, done)
+        due = wide_stores if current == passes else []
+        needed = _needed(kernel, reductions + [kernel.stores[n].node for n in due], done)
         inside = [node for node in needed if kernel.wide[node] or node in reductions]
         steps += _block(kernel, [node for node in needed if node not in inside], ())
-        steps += [Step("loop"), *_block(kernel, inside, wide_stores * is_last), Step("end")]
+        steps += [Step("loop"), *_block(kernel, inside, due), Step("end")]
         steps += [Step("finish", node) for node in reductions]
         done.update(node for node in needed if not kernel.wide[node])
     narrow_stores = [number for number in stores if number not in wide_stores]
@@ -112,7 +123,7 @@ def _block(
     after: dict[int, list[Step]] = {}
     for number in stores:
         store = kernel.stores[number]
-        # The CPU machine loads by reference, so an overwritten load must have no readers left.
+        # A load may be a pointer into its tensor, so it must have no readers left.
         donated = {
             position
             for position, node in enumerate(kernel.nodes)
@@ -129,7 +140,9 @@ def _block(
     ordered = after.get(-1, [])
     for node in computed:
         if kernel.nodes[node].op in REDUCTIONS:
-            ordered += [Step("fold", node)] + [Step("finish", node)] * finish
+            ordered.append(Step("fold", node))
+            if finish:
+                ordered.append(Step("finish", node))
         else:
             ordered.append(Step("compute", node))
         ordered += after.get(node, [])

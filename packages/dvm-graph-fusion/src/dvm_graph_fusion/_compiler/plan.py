@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._ir.ops import ITEM_SIZES
+from .._ir.dtypes import DType
+from .._ir.reference import torch_dtype
 from .._ir.sizes import evaluate, evaluate_all
-from . import bytecode
-from .assemble import Code, Style, assemble
-from .bytecode import MAX_AXES, Kind
+from .assemble import Code, Style
+from .bytecode import KIND_NUMBERS, MAX_AXES, MAX_OPERANDS
 from .geometry import Axis, Geometry, arrange
 from .kernel import Buffer, Kernel
 from .schedule import Schedule
 from .tiling import Tiler, Tiling, Workload
 
-_KINDS = {kind.name.lower(): int(kind) for kind in Kind}
-_NO_OPERANDS = bytes(bytecode.OPERAND.size * bytecode.MAX_OPERANDS)
-_DERIVED = bytes(bytecode.DERIVED_BYTES)
+# The machines count rows and tiles in 32 bits, and a tile can be as small as 64 elements.
+MAX_ROW_BITS = 31
+MAX_ELEMENT_BITS = 37
 
 
 class UnplannableError(Exception):
@@ -93,7 +93,7 @@ class Planner:
     ) -> None:
         if kernel not in self._splits:
             position = self.schedule.kernels.index(kernel)
-            first_buffer = self.spare_buffer + bytecode.MAX_OPERANDS * position
+            first_buffer = self.spare_buffer + MAX_OPERANDS * position
             first, second, buffers = kernel.split(first_buffer)
             self._splits[kernel] = first, second, dict(enumerate(buffers, first_buffer))
         first, second, partials = self._splits[kernel]
@@ -109,11 +109,11 @@ class Planner:
     def _code(self, kernel: Kernel, style: Style) -> Code:
         code = self._codes.get((kernel, style))
         if code is None:
-            code = self._codes[kernel, style] = assemble(kernel, style)
+            code = self._codes[kernel, style] = style.assemble(kernel)
         return code
 
     def _tile(self, kernel: Kernel, geometry: Geometry, may_split: bool) -> Tiling:
-        sizes = [ITEM_SIZES.get(access.dtype, 1) for access in kernel.accesses]
+        sizes = [a.kind.size if isinstance(a.kind, DType) else 1 for a in kernel.accesses]
         return self.tiler(
             Workload(
                 geometry, sizes, kernel.single_pass, may_split, lambda s: self._code(kernel, s)
@@ -145,45 +145,25 @@ class Planner:
         tiling: Tiling,
         args: Sequence[Any],
     ) -> Launch:
-        outer = geometry.rows + geometry.loops
-        padding = [0] * (MAX_AXES - len(outer))
-        header = bytecode.HEADER.pack(
-            geometry.mode,
-            len(geometry.rows),
-            len(outer),
-            tiling.lanes,
-            tiling.rows,
-            tiling.splits,
-            tiling.style.elements,
-            tiling.vector,
-            tiling.grain,
-            len(offsets),
-            geometry.lane.size,
-            *[axis.size for axis in outer],
-            *padding,
-        )
-        columns = zip(geometry.lane.strides, *[axis.strides for axis in outer], strict=True)
-        operands = b"".join(
-            [
-                bytecode.OPERAND.pack(
-                    offset,
-                    access.buffer,
-                    _KINDS[access.dtype],
-                    evaluate(access.split_stride, args),
-                    *strides,
-                    *padding,
-                )
-                for access, offset, strides in zip(kernel.accesses, offsets, columns, strict=True)
-            ]
-        )
-        code = self._code(kernel, tiling.style)
-        parts = (header, _DERIVED, operands, _NO_OPERANDS[len(operands) :], code.encode(args))
-        return Launch(b"".join(parts), kernel, geometry, tiling, code)
+        code, outer = self._code(kernel, tiling.style), geometry.rows + geometry.loops
+        record = code.record(args)
+        record.mode, record.row_rank, record.rank = geometry.mode, len(geometry.rows), len(outer)
+        record.lanes, record.sizes = geometry.lane.size, tuple([axis.size for axis in outer])
+        record.tile_lanes, record.tile_rows = tiling.lanes, tiling.rows
+        record.splits, record.vector, record.grain = tiling.splits, tiling.vector, tiling.grain
+        record.elements, record.operand_count = tiling.style.elements, len(offsets)
+        outer_strides = zip(*[axis.strides for axis in outer], strict=True)
+        columns = zip(kernel.accesses, offsets, geometry.lane.strides, outer_strides, strict=True)
+        operands = record.operands
+        for number, (access, offset, lane_stride, strides) in enumerate(columns):
+            kind, split_stride = KIND_NUMBERS[access.kind], evaluate(access.split_stride, args)
+            operands[number] = offset, access.buffer, kind, split_stride, lane_stride, strides
+        return Launch(bytes(record), kernel, geometry, tiling, code)
 
 
 def _allocation(number: int, buffer: Buffer, args: Sequence[Any], donor: int) -> Allocation:
     shape, strides = evaluate_all(buffer.shape, args), evaluate_all(buffer.strides, args)
-    return Allocation(number, shape, strides, getattr(torch, buffer.dtype), donor)
+    return Allocation(number, shape, strides, torch_dtype(buffer.dtype), donor)
 
 
 def _locate(
@@ -193,8 +173,8 @@ def _locate(
     sizes = evaluate_all(kernel.sizes, args)
     if min(sizes, default=1) < 1:
         raise UnplannableError("a size is zero")
-    if math.prod(sizes) >= 2**37:
-        raise UnplannableError("2^37 elements or more")
+    if math.prod(sizes) >> MAX_ELEMENT_BITS:
+        raise UnplannableError(f"2^{MAX_ELEMENT_BITS} elements or more")
     offsets, columns = [], []
     for access in kernel.accesses:
         is_argument = 0 <= access.buffer < len(tensor_strides)
@@ -210,6 +190,6 @@ def _locate(
     geometry = arrange(axes, kernel.reduced, len(offsets), kernel.single_pass)
     if len(geometry.rows) + len(geometry.loops) > MAX_AXES:
         raise UnplannableError(f"more than {MAX_AXES + 1} axes cannot be merged")
-    if max(math.prod(a.size for a in group) for group in (geometry.rows, geometry.loops)) >= 2**31:
-        raise UnplannableError("2^31 rows or more")
+    if max(geometry.kept_rows, geometry.reduced_rows) >> MAX_ROW_BITS:
+        raise UnplannableError(f"2^{MAX_ROW_BITS} rows or more")
     return geometry, offsets

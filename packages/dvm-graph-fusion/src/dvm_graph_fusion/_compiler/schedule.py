@@ -7,7 +7,7 @@ with it, and otherwise starts a new one. A temporary that no kernel loads is nev
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from .._ir.ops import HALVES, ITEM_SIZES, OPS, REDUCTIONS
+from .._ir.ops import OPS, REDUCTIONS
 from .._ir.program import Program, Value
 from .._ir.sizes import Shape, Size, contiguous_strides, product
 from . import indexing
@@ -17,10 +17,15 @@ from .indexing import ORIGIN, Form, Index, along, combine
 from .kernel import CONSTANTS, Buffer, Kernel, Store
 from .listing import longest_listing
 
+# A task tries to join only so many kernels, which keeps scheduling linear.
 RECENT_KERNELS = 6
 # A value is computed inline only while its expression stays this small.
 MAX_INLINE_VALUES = 48
 MAX_INLINE_LOADS = 12
+# Storing a shared value and loading it again moves as much memory as two loads.
+MAX_REPEATED_LOADS = 2
+# A broadcast value is computed again for every element that reads it, if it is this cheap.
+MAX_REPEATED_WORK = 3
 # Reductions longer than this are worth spreading over many threads when there are few of them.
 LONG_ROW = 1 << 17
 FEW_ROWS = 32
@@ -190,7 +195,7 @@ class _Scheduler:
                     load
                     for load in free
                     if load.buffer in allowed
-                    and load.dtype == place.dtype
+                    and load.kind is place.kind
                     and len(indexing.axes_of(load.forms)) == len(kernel.sizes)
                 ]
                 if fitting and writers[place.buffer] == 1 and kernel.is_wide(place):
@@ -217,9 +222,9 @@ def _cut(task: Task, axis: int, at: Size) -> list[Task]:
 
 
 def _unrounded(kernel: Kernel, store: Store) -> Store:
-    """A 16-bit store rounds by itself."""
+    """A store rounds by itself."""
     node = kernel.nodes[store.node]
-    if store.access.dtype in HALVES and node.op == f"round_{store.access.dtype}":
+    if node.op == f"round_{store.access.kind}":
         return store._replace(node=node.args[0])
     return store
 
@@ -266,10 +271,10 @@ def _worth_keeping(program: Program) -> set[int]:
         large = [m for m in loaded if product(values[m].shape) == product(value.shape)]
         if (
             value.op in REDUCTIONS
-            or (uses[position] > 1 and len(large) > 2)
+            or (uses[position] > 1 and len(large) > MAX_REPEATED_LOADS)
             or len(members) > MAX_INLINE_VALUES
             or len(loaded) > MAX_INLINE_LOADS
-            or (position in broadcast and work > 3 and loaded)
+            or (position in broadcast and work > MAX_REPEATED_WORK and loaded)
         ):
             kept.add(position)
             stored.add(position)
@@ -281,5 +286,6 @@ def _worth_keeping(program: Program) -> set[int]:
 def _cost(value: Value) -> int:
     if value.op not in OPS:
         return 0
-    # 64-bit work would put a whole CUDA kernel on the slower machine.
-    return 4 if OPS[value.op].costly or ITEM_SIZES[value.dtype] == 8 else 1
+    # 64-bit work is done one element at a time.
+    is_costly = OPS[value.op].costly or value.dtype.size == 8
+    return MAX_REPEATED_WORK + 1 if is_costly else 1

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._ir.ops import FLOATS, HALVES, ITEM_SIZES
+from .._ir.builder import Term
+from .._ir.dtypes import FLOAT32, INT64, Category, DType, dtype_named
+from .._ir.errors import DeclinedError
+from .._ir.reference import torch_dtype
 from .._ir.sizes import Shape
-from .builder import Builder, Term
-from .description import DeclinedError, Description, dtype_name
-
-
-def computation_dtype(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
+from .builder import GraphBuilder
+from .description import Description
 
 
 class Call:
     """A term for a 16-bit node may be float32, holding the value before it is rounded."""
 
-    def __init__(self, builder: Builder, results: list[Description | None]) -> None:
+    def __init__(self, builder: GraphBuilder, results: list[Description | None]) -> None:
         self.builder = builder
+        self.target = builder.target
         self.results = results
         self.result = next(result for result in results if result is not None)
         self.dtype = self.result.dtype
@@ -29,22 +29,20 @@ class Call:
     def shape(self) -> Shape:
         return self.builder.shape(self.result.shape)
 
-    def dtype_of(self, node: Node) -> str:
+    def dtype_of(self, node: Node) -> DType:
         return self.builder.describe(node).dtype
 
     def held(self, node: Node) -> Term:
         """A tensor operand as it is, for ops that only move values."""
         return self.builder.lowered.get(node) or self.builder.tensor_argument(node)
 
-    def get(self, operand: Any, dtype: str | None = None, exact: bool = False) -> Term:
+    def get(self, operand: Any, dtype: DType | None = None, exact: bool = False) -> Term:
         """An operand promoted to ``dtype``, the result's by default, ready to compute with.
 
         ``exact`` applies each 16-bit rounding that eager would have.
         """
         dtype = dtype or self.dtype
-        if dtype not in ITEM_SIZES:
-            raise DeclinedError(f"dtype {dtype}")
-        wide = computation_dtype(dtype)
+        wide = dtype.computed_in
         if isinstance(operand, bool | int | float):
             return self.builder.constant(operand, dtype if exact else wide).to(wide)
         if not isinstance(operand, Node):
@@ -54,52 +52,49 @@ class Call:
             term = self.held(operand)
             if exact:
                 term = term.to(self.dtype_of(operand))
-            exact |= term.dtype not in FLOATS and bool(term.shape)
+            exact |= not term.dtype.is_floating and bool(term.shape)
         return term.to(dtype if exact else wide).to(wide)
 
     def optional(self, operand: Node | None) -> Term | None:
-        return None if operand is None else self.get(operand, "float32")
+        return None if operand is None else self.get(operand, FLOAT32)
 
-    def _number(self, node: Node, dtype: str) -> Term | None:
+    def _number(self, node: Node, dtype: DType) -> Term | None:
         """A term for an operand that the host reads at each launch."""
         value = self.builder.describe(node)
         if isinstance(value, Description):
-            is_host_scalar = not value.shape and value.device.type == "cpu" and not value.problem
-            is_foreign = value.device != self.builder.device or value.dtype == "float64"
-            if not (is_host_scalar and is_foreign):
+            if not value.is_host_number(self.target.device):
                 return None
             # Dynamo passes a float as a float64 tensor and casts it, which a launch does anyway.
             if str(node.target) == "prims.convert_element_type.default":
                 (source,) = node.all_input_nodes
-                if (self.dtype_of(source), value.dtype) == ("float64", "float32"):
+                dtypes = self.builder.describe(source).torch_dtype, value.torch_dtype
+                if dtypes == (torch.float64, torch.float32):
                     return self._number(source, dtype)
-            if value.dtype not in (*ITEM_SIZES, "float64"):
-                raise DeclinedError(f"dtype {value.dtype}")
-            is_float = value.dtype in (*FLOATS, "float64")
+            is_float = value.torch_dtype == torch.float64 or value.dtype.is_floating
         elif isinstance(value, torch.SymFloat | torch.SymInt | float | int):
             is_float = isinstance(value, torch.SymFloat | float)
         else:
             raise DeclinedError(f"an operand of type {type(value).__name__}")
-        if is_float and dtype not in FLOATS:
+        if is_float and not dtype.is_floating:
             raise DeclinedError(f"a float64 number as {dtype}")
         form = "tensor" if isinstance(value, Description) else "number"
-        return self.builder.argument("scalar", node, (), "float32" if is_float else "int64", form)
+        return self.builder.argument("scalar", node, (), FLOAT32 if is_float else INT64, form)
 
     def fill(self, number: Any) -> Term:
         """A number that eager converts to the result's dtype, or refuses if it does not fit."""
-        if self.dtype in FLOATS and isinstance(number, int | float):
-            limit = torch.finfo(getattr(torch, self.dtype)).max
+        if self.dtype.is_floating and isinstance(number, int | float):
+            limit = torch.finfo(torch_dtype(self.dtype)).max
             if limit < abs(number) < float("inf"):
                 raise DeclinedError(f"a number outside the range of {self.dtype}")
         return self.get(number, exact=True)
 
-    def common_dtype(self, *operands: Any) -> str:
+    def common_dtype(self, *operands: Any) -> DType:
         """Tensors decide; zero-dimensional ones, then numbers, only raise the category."""
         by_priority: list[list[torch.dtype]] = [[], [], []]
         for operand in operands:
             value = self.builder.describe(operand) if isinstance(operand, Node) else operand
             if isinstance(value, Description):
-                by_priority[0 if value.shape else 1].append(getattr(torch, value.dtype))
+                by_priority[0 if value.shape else 1].append(value.torch_dtype)
             elif isinstance(value, float | torch.SymFloat):
                 by_priority[2].append(torch.get_default_dtype())
             else:
@@ -110,11 +105,15 @@ class Call:
             if common is None or _category(promoted) > _category(common):
                 common = promoted
         assert common is not None
-        return dtype_name(common)
+        return dtype_named(common)
 
 
-def _category(dtype: torch.dtype) -> int:
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+def _category(dtype: torch.dtype) -> Category:
+    if dtype.is_complex:
+        raise DeclinedError("a complex operand")
+    if dtype.is_floating_point:
+        return Category.FLOATING
+    return Category.BOOL if dtype == torch.bool else Category.INTEGER
 
 
 def dims_of(term: Term, dims: int | Sequence[int] | None) -> list[int]:

@@ -13,6 +13,8 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _compat
+from .._targets import target_for
+from . import effects
 from .description import Description, describe
 
 aten = torch.ops.aten
@@ -71,7 +73,7 @@ def _is_follower(node: Node) -> bool:
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
-    if op._schema.is_mutable or op.is_view or torch.Tag.nondeterministic_seeded in op.tags:
+    if not effects.only_reads(node):
         return False
     return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _FOLLOWERS
 
@@ -101,7 +103,7 @@ def _has_plain_results(node: Node) -> bool:
 
 def _uses_tensor_cores(convolution: Node) -> bool:
     image = describe(convolution.all_input_nodes[0])
-    return image.device.type == "cuda" and image.dtype in ("float16", "bfloat16")
+    return image.torch_dtype in target_for(image.device).tensor_core_dtypes
 
 
 def _pays(members: Iterable[Node], images: dict[Node, None], leaving: list[Node]) -> bool:

@@ -7,26 +7,23 @@ import torch
 from torch.fx import Node
 
 from .. import _compat
-from .._ir.ops import ITEM_SIZES
+from .._ir.dtypes import DType, dtype_named
+from .._ir.errors import DeclinedError
 
+# A kernel has seven axes after merging, so more dims would seldom fit.
 MAX_RANK = 8
-
-
-class DeclinedError(Exception):
-    """A node stays with PyTorch; the message says why."""
 
 
 class Description(NamedTuple):
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
-    dtype: str
+    torch_dtype: torch.dtype
     device: torch.device
     problem: str | None = None
     """Why the machines cannot read such a tensor, whatever its dtype and shape."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Description":
-        dtype = dtype_name(tensor.dtype)
         if not _compat.is_plain_tensor(tensor):
             problem = f"tensor subclass {type(tensor).__name__}"
         elif tensor.layout != torch.strided or tensor.is_nested:
@@ -34,19 +31,29 @@ class Description(NamedTuple):
         elif tensor.is_neg() or tensor._is_zerotensor():
             problem = "a lazily negated or zero tensor"
         else:
-            return cls(tuple(tensor.shape), tensor.stride(), dtype, tensor.device)
-        return cls((), (), dtype, tensor.device, problem)
+            return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        return cls((), (), tensor.dtype, tensor.device, problem)
 
     def check(self) -> "Description":
         if self.problem:
             raise DeclinedError(self.problem)
-        if self.dtype not in ITEM_SIZES:
-            raise DeclinedError(f"dtype {self.dtype}")
+        dtype_named(self.torch_dtype)
         if len(self.shape) > MAX_RANK:
             raise DeclinedError(f"more than {MAX_RANK} dims")
         if self.is_empty:
             raise DeclinedError("an empty tensor")
         return self
+
+    @property
+    def dtype(self) -> DType:
+        """Raises ``DeclinedError`` for one that the table does not have."""
+        return dtype_named(self.torch_dtype)
+
+    def is_host_number(self, region_device: torch.device) -> bool:
+        """Whether the host reads it at each launch. Dynamo passes a float as such a float64."""
+        if self.shape or self.device.type != "cpu" or self.problem:
+            return False
+        return self.device != region_device or self.torch_dtype == torch.float64
 
     @property
     def is_empty(self) -> bool:
@@ -68,10 +75,6 @@ class Description(NamedTuple):
                 return False
             expected *= size
         return True
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def describe(node: Node) -> Any:

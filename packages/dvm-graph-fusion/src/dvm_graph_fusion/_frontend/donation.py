@@ -1,31 +1,16 @@
-"""Finds the arguments whose memory a region may overwrite."""
+"""Finds the arguments whose memory a region may overwrite.
 
-import operator
+A graph's inputs are taken not to overlap one that it writes. Each way in checks that at every call.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
+from . import effects
 from .description import Description
-from .lowering import op_name
 from .partition import Group
-
-# Ops whose result is certainly memory that nothing else refers to.
-_FRESH = frozenset(
-    f"aten.{name}.default"
-    for name in (
-        "mm",
-        "bmm",
-        "addmm",
-        "baddbmm",
-        "convolution",
-        "convolution_backward",
-        "embedding",
-    )
-)
-# Views whose schemas do not say so.
-_UNDECLARED_VIEWS = ("aten._unsafe_view.", "aten.unsafe_split", "aten.unsafe_chunk.")
 
 
 class Donations:
@@ -47,18 +32,21 @@ class Donations:
             if isinstance(item, Group):
                 self.fresh.update(item.outputs)
                 self._use(arguments[item], item)
-            elif self._is_view(item):
-                self.root[item] = self._owner(item.all_input_nodes[0])
-                self._use(item.all_input_nodes[1:], item)
             else:
-                self._use(item.all_input_nodes, item)
-                if op_name(item) == "aten.copy_.default":  # returns its target
-                    self.root[item] = self._owner(item.all_input_nodes[0])
-                source = item.all_input_nodes[0] if item.target is operator.getitem else item
-                if op_name(source) in _FRESH:
-                    self.fresh.add(item)
-                if not _only_reads(item):
-                    self.retained.update(map(self._owner, item.all_input_nodes))
+                self._add_node(item)
+
+    def _add_node(self, node: Node) -> None:
+        if effects.is_view(node):
+            self.root[node] = self._owner(node.all_input_nodes[0])
+            self._use(node.all_input_nodes[1:], node)
+            return
+        self._use(node.all_input_nodes, node)
+        if effects.gives_fresh_memory(node):
+            self.fresh.add(node)
+        elif copied := effects.copy_operands(node):  # It returns its target.
+            self.root[node] = self._owner(copied[0])
+        else:
+            self.retained.update(map(self._owner, effects.shared_operands(node)))
 
     def donated(self, group: Group) -> tuple[int, ...]:
         """The positions of the arguments that are dead after the group."""
@@ -75,12 +63,11 @@ class Donations:
         """The argument that ``output`` is copied into, if nothing reads its old value later."""
         users = self.users.get(output, [])
         copy = users[-1] if users else None
-        if not isinstance(copy, Node) or op_name(copy) != "aten.copy_.default":
+        if not isinstance(copy, Node) or not (copied := effects.copy_operands(copy)):
             return None
-        target, source = copy.args[:2]
+        target, source = copied
         if source is not output or output in self.retained or target not in self.arguments[group]:
             return None
-        assert isinstance(target, Node)
         owner = self._owner(target)
         if not self._is_last_use(owner, group, self.users[owner].index(copy) - 1):
             return None
@@ -97,18 +84,3 @@ class Donations:
     def _use(self, nodes: Sequence[Node], user: Node | Group) -> None:
         for node in nodes:
             self.users.setdefault(self._owner(node), []).append(user)
-
-    def _is_view(self, node: Node) -> bool:
-        if node.target is operator.getitem:
-            return node.args[0] in self.root
-        is_op = isinstance(node.target, torch._ops.OpOverload)
-        return is_op and (node.target.is_view or op_name(node).startswith(_UNDECLARED_VIEWS))  # type: ignore[union-attr]
-
-
-def _only_reads(node: Node) -> bool:
-    """Whether a node is done with its operands when it returns. The output node is a last use."""
-    if node.op == "output" or node.target is operator.getitem:
-        return True
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
-        return False
-    return not node.target._schema.is_mutable or op_name(node) == "aten.copy_.default"

@@ -9,29 +9,26 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _compat
-from .._ir.ops import HALVES
-from .._ir.program import Output, Program
+from .._ir.builder import Term
+from .._ir.errors import DeclinedError
+from .._ir.program import Output, Program, Value
 from .._ir.sizes import product
-from .._runtime import cuda
-from .builder import Builder, Term
-from .call import Call, computation_dtype
-from .description import DeclinedError, Description, describe
+from .._targets import Target, target_for
+from .._targets.target import Candidate
+from .builder import GraphBuilder
+from .call import Call
+from .description import Description, describe
+from .effects import op_name
 from .rules import RULES, Role
 
 
 class Support(NamedTuple):
     role: Role
-    device: torch.device
+    target: Target
     operands: tuple[Node, ...]
     """The nodes whose values it reads, which may be in the same region."""
     outside: tuple[Node, ...] = ()
     """Those that it reads and that must exist before the region starts."""
-
-
-def op_name(node: Node) -> str:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return str(node.target)
-    return getattr(node.target, "__name__", str(node.target))
 
 
 class Lowering:
@@ -52,37 +49,22 @@ class Lowering:
         results = [result for result in self._results(node) if result is not None]
         if not results:
             raise DeclinedError("no tensor result is known")
-        builder = Builder(results[0].device, self.symbols, self.describe)
-        _check_device(builder.device)
+        builder = GraphBuilder(target_for(results[0].device), self.symbols, self.describe)
+        builder.target.check_available()
         role = RULES[name].role
         for result in results:
             builder.shape(result.check().strides)
             if role in (Role.WORK, Role.PRODUCT, Role.STENCIL) and not result.is_dense:
                 raise DeclinedError("a result that is not dense in memory")
         self._lower(builder, node)
-
-        values, arguments = builder.values, builder.arguments
-        passed = [(arguments[v.attr[0]], v.op) for v in values if v.op in ("tensor", "scalar")]
-        outside = [operand for operand, op in passed if op == "scalar" or role == Role.STENCIL]
-        outside += [
-            arguments[values[a].attr[0]] for v in values if v.op == "matmul" for a in v.args
-        ]
-        if role == Role.PRODUCT and not any(value.op == "matmul" for value in values):
-            role = Role.WORK
-        elif [(value.op, value.dtype) for value in values if value.op != "symbol"] in _WIDENINGS:
-            role = Role.WIDENING
-        if builder.device.type == "npu":
-            from .._ascend.support import check_node
-
-            check_node(node, role, builder)
-        operands = tuple(operand for operand, _ in passed if operand not in outside)
-        return Support(role, builder.device, operands, tuple(outside))
+        builder.target.check(_candidate(builder, results))
+        return _support(builder, role)
 
     def program(
-        self, device: torch.device, members: Sequence[Node], outputs: Sequence[Node]
+        self, target: Target, members: Sequence[Node], outputs: Sequence[Node]
     ) -> tuple[Program, list[Node]]:
         """The program of some supported nodes, in graph order, and the nodes to call it with."""
-        builder = Builder(device, self.symbols, self.describe)
+        builder = GraphBuilder(target, self.symbols, self.describe)
         stored = set(outputs)
         for node in members:
             if node.target is operator.getitem:
@@ -98,7 +80,7 @@ class Lowering:
             for node in outputs
         ]
         origins = tuple(op_name(node) for node in members if node.target is not operator.getitem)
-        return Program(str(device), *builder.finish(results), origins), builder.arguments
+        return Program(str(target.device), *builder.finish(results), origins), builder.arguments
 
     def _results(self, node: Node) -> list[Description | None]:
         """None stands for a result that is absent or unused."""
@@ -112,31 +94,53 @@ class Lowering:
         is_view = RULES[op_name(node)].role == Role.VIEW
         return [result if is_view or n in used else None for n, result in enumerate(described)]
 
-    def _lower(self, builder: Builder, node: Node) -> None:
+    def _lower(self, builder: GraphBuilder, node: Node) -> None:
         results = self._results(node)
         lowered = RULES[op_name(node)].lower(Call(builder, results), *node.args, **node.kwargs)
         terms = [lowered] if isinstance(lowered, Term) else lowered
-        fitted = [r and _fitted(term, r) for term, r in zip(terms, results, strict=True)]
+        fitted = [r and _fitted(builder, term, r) for term, r in zip(terms, results, strict=True)]
         builder.lowered[node] = fitted[0] if isinstance(lowered, Term) else fitted
 
 
-_WIDENINGS = [[("tensor", half), ("cast", "float32")] for half in HALVES]
+def _candidate(builder: GraphBuilder, results: Sequence[Description]) -> Candidate:
+    values = builder.values
+    strides = {
+        matrix: builder.shape(builder.describe(builder.node_of(values[matrix])).strides)
+        for value in values
+        if value.op == "matmul"
+        for matrix in value.args[:2]
+    }
+    return Candidate(values, strides, [result.dtype for result in results])
 
 
-def _fitted(term: Term, result: Description) -> Term:
+def _support(builder: GraphBuilder, role: Role) -> Support:
+    """Of the one node that the builder holds."""
+    values = builder.values
+    multiplied = [values[arg] for value in values if value.op == "matmul" for arg in value.args]
+    if role == Role.PRODUCT and not multiplied:
+        role = Role.WORK
+    elif _is_widening(values):
+        role = Role.WIDENING
+    passed = [value for value in values if value.op in ("tensor", "scalar")]
+    must_exist = [value for value in passed if value.op == "scalar" or role == Role.STENCIL]
+    outside = tuple(map(builder.node_of, must_exist + multiplied))
+    operands = tuple(node for node in map(builder.node_of, passed) if node not in outside)
+    return Support(role, builder.target, operands, outside)
+
+
+def _is_widening(values: Sequence[Value]) -> bool:
+    steps = [value for value in values if value.op != "symbol"]
+    if [step.op for step in steps] != ["tensor", "cast"]:
+        return False
+    return steps[0].dtype.is_reduced and steps[1].dtype is steps[0].dtype.computed_in
+
+
+def _fitted(builder: GraphBuilder, term: Term, result: Description) -> Term:
     """Rules keep reduced dims, and may leave a broadcast undone."""
-    if term.dtype not in (result.dtype, computation_dtype(result.dtype)):
+    if term.dtype not in (result.dtype, result.dtype.computed_in):
         raise DeclinedError(f"a {term.dtype} computation with a {result.dtype} result")
-    shape = term.builder.shape(result.shape)
+    shape = builder.shape(result.shape)
     return term.reshape(shape) if product(shape) == product(term.shape) else term.expand(shape)
-
-
-def _check_device(device: torch.device) -> None:
-    if device.type == "cuda":
-        if (reason := cuda.why_unavailable(device)) is not None:
-            raise DeclinedError(reason)
-    elif device.type not in ("cpu", "meta", "npu"):
-        raise DeclinedError(f"no machine for {device.type} tensors")
 
 
 def _symbol_sources(graph: Graph) -> dict[Any, Node]:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
+from .._ir.errors import DeclinedError
 from .._ir.program import Program
 from .._options import Options
-from .description import DeclinedError, Description
+from .description import Description
 from .donation import Donations
-from .lowering import Lowering, Support, op_name
-from .partition import Group, Partition
+from .effects import op_name
+from .lowering import Lowering, Support
+from .partition import Group, Partition, partition_nodes
 from .rules import Role
 
 CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]
@@ -30,18 +32,18 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     lowering = Lowering(graph, options.deny)
     nodes = list(graph.nodes)
     supports, reasons = _classify(nodes, lowering)
-    partition = Partition(nodes, supports, lowering.describe)
+    partition = partition_nodes(nodes, supports, lowering.describe)
     while rejected := _rejected(partition, options.max_regions):
         for node, reason in rejected.items():
             reasons[node] = reason
             del supports[node]
-        partition = Partition(nodes, supports, lowering.describe)
+        partition = partition_nodes(nodes, supports, lowering.describe)
 
     programs: dict[Group, Program] = {}
     arguments: dict[Group, list[Node]] = {}
     for group in partition.groups:
         members = partition.members(group)
-        program, arguments[group] = lowering.program(group.device, members, group.outputs)
+        program, arguments[group] = lowering.program(group.target, members, group.outputs)
         programs[group] = replace(
             program, copy_strided=options.noncontiguous == "copy", specialize=options.specialize
         )
@@ -64,7 +66,7 @@ def _classify(nodes: list[Node], lowering: Lowering) -> tuple[dict[Node, Support
         if node.target is operator.getitem:
             (parent, *_) = node.all_input_nodes
             if parent in supports:
-                supports[node] = Support(supports[parent].role, supports[parent].device, (parent,))
+                supports[node] = Support(supports[parent].role, supports[parent].target, (parent,))
         elif node.op == "call_function":
             try:
                 supports[node] = lowering.support(node)
@@ -81,12 +83,12 @@ def _rejected(partition: Partition, max_regions: int | None) -> dict[Node, str]:
     """The working nodes of groups that must not become regions."""
     rejected, accepted = {}, 0
     for group in partition.groups:
-        inputs = [(node, partition.describe(node)) for node in partition.inputs(group)]
+        device = group.target.device
         has_tensor = any(
             isinstance(value, Description)
-            and value.device == group.device
-            and value.dtype != "float64"
-            for _, value in inputs
+            and value.device == device
+            and not value.is_host_number(device)
+            for value in map(partition.describe, partition.inputs(group))
         )
         if has_tensor and (max_regions is None or accepted < max_regions):
             accepted += 1

@@ -1,20 +1,22 @@
 """The op table. The lowering rules, the opcodes, both machines and the tests are built from it.
 
-The build hook loads this file without torch, so it imports nothing from the package.
+The build hook loads this file without torch.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from .dtypes import BOOL, DTYPES, FLOAT, FLOAT32, INT, DType, RegisterType
 
 
 @dataclass(frozen=True)
 class Op:
     """An elementwise op.
 
-    ``floats`` and ``ints`` are C expressions over ``a``, ``b`` and ``c`` for the machines' two
-    types, float32 (which also holds bools, as 0 and 1) and int64. ``floats`` must be valid for
+    ``floats`` and ``ints`` are C expressions over ``a``, ``b`` and ``c`` for the two register
+    types: float32 (which also holds bools, as 0 and 1) and int64. ``floats`` must be valid for
     both a scalar and a SIMD vector. The ``v_`` functions are supplied by each machine.
     """
 
@@ -26,16 +28,24 @@ class Op:
     """The meaning, over torch tensors. Ops without one exist only in bytecode."""
     aten: tuple[str, ...] = ()
     """ATen overloads that are exactly this op, after type promotion."""
-    result: str | None = None
+    result: DType | None = None
     """The result's dtype, where it is not the operands'."""
     commutative: bool = False
     discontinuous: bool = False
     """A rounding error could flip the result, so 16-bit operands are rounded first."""
     costly: bool = False
+    rare: bool = False
+    """The CUDA interpreter calls a function for each element, which keeps it small."""
     direct: bool = False
     """On CUDA it reads a 16-bit or single second operand as it is. Others need float32 planes."""
     fuses: tuple[str, str] | None = None
     """For a compound: it computes ``second(first(a, b), c)``."""
+
+    def expression(self, operands: RegisterType) -> str | None:
+        return {FLOAT: self.floats, INT: self.ints}[operands]
+
+    def result_type(self, operands: RegisterType) -> RegisterType:
+        return operands if self.result is None else self.result.register
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -46,8 +56,8 @@ def _unary(name: str, floats: str, ints: str | None = None, **traits: Any) -> Op
     return Op(name, 1, floats, ints, _method(name), (f"{name}.default",), **traits)
 
 
-def _library(name: str) -> Op:
-    return _unary(name, f"v_{name}(a)", costly=True)
+def _library(name: str, rare: bool = False) -> Op:
+    return _unary(name, f"v_{name}(a)", costly=True, rare=rare)
 
 
 def _rounding(name: str) -> Op:
@@ -58,7 +68,7 @@ def _comparison(name: str, symbol: str) -> Op:
     test = f"a {symbol} b ? 1.0f : 0.0f"
     aten = (f"{name}.Tensor", f"{name}.Scalar")
     traits: dict[str, Any] = {"discontinuous": True, "commutative": name in ("eq", "ne")}
-    return Op(name, 2, test, test, _method(name), aten, "bool", **traits)
+    return Op(name, 2, test, test, _method(name), aten, BOOL, **traits)
 
 
 def _extremum(name: str, symbol: str, **traits: Any) -> Op:
@@ -76,7 +86,7 @@ def _bitwise(name: str, floats: str, symbol: str) -> Op:
 
 def _division(name: str, reference: Callable[..., Any], *aten: str) -> Op:
     call = f"v_{name}(a, b)"
-    return Op(name, 2, call, call, reference, aten, discontinuous=True, costly=True)
+    return Op(name, 2, call, call, reference, aten, discontinuous=True, costly=True, rare=True)
 
 
 def _activation(name: str, reference: Callable[..., Any], *aten: str) -> Op:
@@ -106,6 +116,18 @@ def _checked_index(index: Any, size: Any) -> Any:
     return index
 
 
+def _casts() -> Iterator[Op]:
+    """Each leaves a register with a value that the dtype can hold."""
+    for dtype in sorted(DTYPES.values(), key=lambda dtype: dtype.name != "float16"):
+        if dtype.is_reduced:
+            yield Op(f"round_{dtype}", 1, f"v_round<KIND_{dtype.name.upper()}>(a)")
+    yield Op("to_float32", 1, None, "float(a)", result=FLOAT32)
+    for dtype in DTYPES.values():
+        if dtype.is_integer:
+            wrap = None if dtype is INT.dtype else f"wrap<KIND_{dtype.name.upper()}>(a)"
+            yield Op(f"to_{dtype}", 1, dtype.from_float, wrap, result=dtype)
+
+
 _TABLE = (
     Op("add", 2, "a + b", "a + b", _method("add"), commutative=True, direct=True),
     Op("sub", 2, "a - b", "a - b", _method("sub"), direct=True),
@@ -113,7 +135,7 @@ _TABLE = (
        direct=True),
     Op("div", 2, "a / b", None, _method("div"), ("div.Tensor", "div.Scalar"), costly=True),
     Op("pow", 2, "v_pow(a, b)", "v_pow(a, b)", _method("pow"), ("pow.Tensor_Tensor", "pow.Scalar"),
-       costly=True),
+       costly=True, rare=True),
     _division("floor_div", _method("floor_divide"), "floor_divide.default"),
     _division("trunc_div", lambda a, b: a.div(b, rounding_mode="trunc")),
     _division("remainder", _method("remainder"), "remainder.Tensor", "remainder.Scalar"),
@@ -134,7 +156,9 @@ _TABLE = (
     _unary("abs", "v_abs(a)", "a < 0 ? -a : a"),
     _unary("reciprocal", "1.0f / a", costly=True),
     *map(_rounding, ("floor", "ceil", "trunc", "round")),
-    *map(_library, ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos")),
+    *map(_library, ("sqrt", "rsqrt", "exp")),
+    _library("expm1", rare=True), _library("log"),
+    *(_library(name, rare=True) for name in ("log1p", "sin", "cos")),
     *map(_library, ("tanh", "sigmoid", "erf")),
     _activation("silu", lambda a: a * a.sigmoid(), "silu.default"),
     _activation("silu_slope", lambda a: a.sigmoid() * (1 + a * (1 - a.sigmoid()))),
@@ -144,16 +168,11 @@ _TABLE = (
     _activation("gelu_tanh_slope", _gelu_tanh_slope),
     Op("checked_index", 2, None, "v_checked_index(a, b)", _checked_index),
     # Compounds save a dispatch. They round after each step, so they change no result.
-    Op("mul_add", 3, "a * b + c", fuses=("mul", "add")),
-    Op("mul_mul", 3, "a * b * c", fuses=("mul", "mul")),
-    Op("sub_mul", 3, "(a - b) * c", fuses=("sub", "mul")),
-    # What casts come to.
+    Op("mul_add", 3, "a * b + c", rare=True, fuses=("mul", "add")),
+    Op("mul_mul", 3, "a * b * c", rare=True, fuses=("mul", "mul")),
+    Op("sub_mul", 3, "(a - b) * c", rare=True, fuses=("sub", "mul")),
     Op("copy", 1, "a", "a"),
-    Op("round_float16", 1, "v_round_float16(a)"),
-    Op("round_bfloat16", 1, "v_round_bfloat16(a)"),
-    Op("to_float32", 1, None, "float(a)", result="float32"),
-    Op("to_int32", 1, "v_to_int32(a)", "int(a)", result="int32"),
-    Op("to_int64", 1, "v_to_int64(a)", result="int64"),
+    *_casts(),
 )  # fmt: skip
 
 OPS = {op.name: op for op in _TABLE}
@@ -164,20 +183,21 @@ class Reduction:
     name: str
     combine: str
     """The elementwise op that joins two partial results."""
-    float_identity: float
-    int_identity: int
+    identities: dict[RegisterType, float]
+    reference: Callable[..., Any]
+    """The meaning, over a torch tensor and dims, which are kept."""
+
+
+def _reduction(name: str, combine: str, float_identity: float, int_identity: int) -> Reduction:
+    identities = {FLOAT: float_identity, INT: int_identity}
+    return Reduction(name, combine, identities, lambda a, dims: getattr(a, name)(dims, True))
 
 
 REDUCTIONS = {
     reduction.name: reduction
     for reduction in (
-        Reduction("sum", "add", 0.0, 0),
-        Reduction("amax", "maximum", -math.inf, -(2**63)),
-        Reduction("amin", "minimum", math.inf, 2**63 - 1),
+        _reduction("sum", "add", 0.0, 0),
+        _reduction("amax", "maximum", -math.inf, -(2**63)),
+        _reduction("amin", "minimum", math.inf, 2**63 - 1),
     )
 }
-
-ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "bool": 1}
-HALVES = ("float16", "bfloat16")
-FLOATS = ("float32", *HALVES)
-INTS = ("int32", "int64")

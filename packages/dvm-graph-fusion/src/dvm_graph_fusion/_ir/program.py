@@ -6,7 +6,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .ops import FLOATS
+from .dtypes import DType, dtype_named
+from .errors import DeclinedError, MalformedProgramError
 from .sizes import Polynomial, Shape
 
 FORMAT_VERSION = 1
@@ -41,12 +42,12 @@ class Value(NamedTuple):
     op: str
     args: tuple[int, ...]
     shape: Shape
-    dtype: str
+    dtype: DType
     attr: tuple[Any, ...] = ()
 
     @property
     def number(self) -> float:
-        return float(self.attr[0]) if self.dtype in FLOATS else int(self.attr[0])
+        return float(self.attr[0]) if self.dtype.is_floating else int(self.attr[0])
 
 
 class Output(NamedTuple):
@@ -80,16 +81,26 @@ class Program:
 
     def to_json(self) -> str:
         fields = [getattr(self, field) for field in self.__dataclass_fields__]
-        return json.dumps([FORMAT_VERSION, *fields], separators=(",", ":"), default=vars)
+        return json.dumps([FORMAT_VERSION, *fields], separators=(",", ":"), default=_encoded)
 
     @classmethod
     def from_json(cls, text: str) -> "Program":
-        decoded = json.loads(text, object_hook=lambda size: Polynomial(_tuples(size["terms"])))
-        version, device, values, outputs, *rest = _tuples(decoded)
-        if version != FORMAT_VERSION:
-            raise ValueError(f"program format {version}; this release reads {FORMAT_VERSION}")
-        values = tuple(Value(*value) for value in values)
-        return cls(device, values, tuple(Output(*output) for output in outputs), *rest)
+        """It reads the form alone. ``verify`` checks the meaning."""
+        try:
+            decoded = json.loads(text, object_hook=lambda size: Polynomial(_tuples(size["terms"])))
+            version, *fields = _tuples(decoded)
+            if version != FORMAT_VERSION:
+                raise ValueError(f"program format {version}; this release reads {FORMAT_VERSION}")
+            device, values, outputs, *rest = fields
+            values = tuple(
+                Value(op, args, shape, dtype_named(dtype), attr)
+                for op, args, shape, dtype, attr in values
+            )
+            return cls(device, values, tuple(Output(*output) for output in outputs), *rest)
+        except DeclinedError as dtype:
+            raise MalformedProgramError(f"cannot read the program: unknown {dtype}") from None
+        except (KeyError, TypeError, ValueError) as error:
+            raise MalformedProgramError(f"cannot read the program: {error}") from error
 
     def __str__(self) -> str:
         lines = []
@@ -98,6 +109,10 @@ class Program:
             lines.append(f"%{position} = {value.op}({operands}) : {value.dtype}{list(value.shape)}")
         lines += [f"output %{out.value} strides {list(out.strides)}" for out in self.outputs]
         return "\n".join(lines)
+
+
+def _encoded(data: DType | Polynomial) -> Any:
+    return data.name if isinstance(data, DType) else vars(data)
 
 
 def _tuples(data: Any) -> Any:

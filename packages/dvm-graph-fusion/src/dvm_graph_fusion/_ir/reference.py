@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
+from .dtypes import DType
 from .ops import OPS, REDUCTIONS
 from .program import Program, Value
 from .sizes import evaluate, evaluate_all
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 def interpret(program: Program, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
@@ -27,7 +32,7 @@ def empty_outputs(program: Program, args: Sequence[Any]) -> tuple[torch.Tensor, 
         torch.empty_strided(
             evaluate_all(program.values[output.value].shape, args),
             evaluate_all(output.strides, args),
-            dtype=getattr(torch, program.values[output.value].dtype),
+            dtype=torch_dtype(program.values[output.value].dtype),
             device=program.device,
         )
         for output in program.outputs
@@ -45,7 +50,7 @@ def multiply(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch
 
 def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str) -> Any:
     shape = evaluate_all(value.shape, args)
-    dtype = getattr(torch, value.dtype)
+    dtype = torch_dtype(value.dtype)
 
     def full(number: Any) -> torch.Tensor:
         widest = torch.float64 if isinstance(number, float) else torch.int64
@@ -80,7 +85,7 @@ def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str
         case "matmul":
             return multiply(*operands)
     if value.op in REDUCTIONS:
-        return getattr(operands[0], value.op)(value.attr, keepdim=True).to(dtype)
+        return REDUCTIONS[value.op].reference(operands[0], value.attr).to(dtype)
     reference = OPS[value.op].reference
     assert reference is not None, f"{value.op} exists only in bytecode"
     return reference(*operands)

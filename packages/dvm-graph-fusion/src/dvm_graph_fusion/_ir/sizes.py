@@ -16,7 +16,7 @@ import torch
 Atom = tuple[Any, ...]
 Monomial = tuple[Atom, ...]
 
-_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "max": torch.sym_max,
@@ -51,7 +51,9 @@ class Polynomial:
     def __repr__(self) -> str:
         def show(monomial: Monomial, coefficient: int) -> str:
             factors = [f"arg{a[1]}" if a[0] == "arg" else f"{a[0]}{a[1:]}" for a in monomial]
-            return "*".join([str(coefficient)] * (coefficient != 1 or not factors) + factors)
+            if coefficient != 1 or not factors:
+                factors.insert(0, str(coefficient))
+            return "*".join(factors)
 
         return " + ".join(show(*term) for term in self.terms)
 
@@ -96,6 +98,22 @@ def contiguous_strides(shape: Sequence[Size]) -> Shape:
     return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def replaced(shape: Shape, dim: int, size: Size) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
+    """None if the sizes cannot be proved to match."""
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+            elif size not in (1, result[dim]):
+                return None
+    return tuple(result)
+
+
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     """``dividend / divisor`` if that is whole for every value of the arguments."""
     if isinstance(dividend, int) and isinstance(divisor, int):
@@ -135,4 +153,4 @@ def evaluate_all(sizes: Iterable[Size], args: Sequence[Any]) -> tuple[Any, ...]:
 def _evaluate_atom(atom: Atom, args: Sequence[Any]) -> Any:
     if atom[0] == "arg":
         return args[atom[1]]
-    return _FUNCTIONS[atom[0]](*evaluate_all(atom[1:], args))
+    return FUNCTIONS[atom[0]](*evaluate_all(atom[1:], args))

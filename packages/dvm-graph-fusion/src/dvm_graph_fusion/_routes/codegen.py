@@ -12,10 +12,11 @@ from torch.fx import Graph, Node
 
 from .. import _compat
 from .._frontend.description import Description, describe
-from .._frontend.lowering import op_name
+from .._frontend.effects import op_name
 from .._frontend.rules import RULES, Role
 from .._ir.program import Program
 from .._runtime.region import Region, region_for
+from .._targets import target_for
 
 # Python's own bindings for the commonest ops cost a third of what torch.ops does.
 _METHODS = {
@@ -112,7 +113,8 @@ class _Generator:
                 lines.append(f"return {self._text(node.args[0])}")
             else:
                 dying = [self.names[operand] for operand in operands if operand not in live]
-                lines += [f"del {', '.join(dying)}"] * bool(dying)
+                if dying:
+                    lines.append(f"del {', '.join(dying)}")
                 value = self._view(node) if is_view else self._call(node)
                 lines.append(f"{self.names[node]} = {value}" if node in live else value)
             live.update(operands)
@@ -176,7 +178,7 @@ def _has_fixed_layout(node: Node) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_conj():
         return False
     description: Description = describe(node)
-    if description.problem or value.device.type not in ("cpu", "cuda"):
+    if description.problem or not target_for(value.device).has_plain_strides:
         return False
     numbers = (*description.shape, *description.strides, value.storage_offset())
     return all(type(number) is int for number in numbers)

@@ -1,1 +1,1 @@
-"""Running regions: the machines and their launch path."""
+"""``Region``: a program that users can call, disassemble and write out as a script."""

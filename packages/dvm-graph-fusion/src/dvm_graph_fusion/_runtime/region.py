@@ -1,35 +1,23 @@
-"""``Region``: a program that can be called, disassembled and written out as a test."""
-
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from .._ir.program import Program
-from .._ir.reference import empty_outputs
-from .machine import MachineRunner
-from .script import script_for
+from .._ir.verify import verify
+from .._targets import Runner, target_for
+from .template import script_for
 
 MAX_REGIONS = 4096
-
-
-class Runner(Protocol):
-    """Runs one program on one kind of device."""
-
-    last_arguments: list[Any] | None
-    """The ``example_of`` the last call with new shapes."""
-
-    def callable(self) -> Callable[..., tuple[torch.Tensor, ...]]: ...
-
-    def disassemble(self) -> list[str]: ...
 
 
 class Region:
     """A fused region. Its kernels are scheduled at the first call and planned for each shape."""
 
     def __init__(self, program: Program) -> None:
+        verify(program)
         self._program = program
         self._machine: Runner | None = None
 
@@ -62,17 +50,9 @@ class Region:
 
     @functools.cached_property
     def _run(self) -> Callable[..., tuple[torch.Tensor, ...]]:
-        program = self._program
-        if self.device.type == "meta":
-            return lambda *args: empty_outputs(program, args)
-        if self.device.type == "npu":
-            from .._ascend.runner import AscendRunner
-
-            self._machine = AscendRunner(program)
-        else:
-            self._machine = MachineRunner(program)
+        self._machine = target_for(self.device).runner(self._program)
         run = self._machine.callable()
-        if not program.copy_strided:
+        if not self._program.copy_strided:
             return run
         return lambda *args: run(*map(_contiguous, args))
 

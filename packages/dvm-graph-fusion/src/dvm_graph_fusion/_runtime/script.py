@@ -1,4 +1,4 @@
-"""Stand-alone test scripts for single regions."""
+"""Runs a stand-alone test script. Those of release 0.1.0 import this path, so it stays."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,45 +6,18 @@ from typing import Any
 import torch
 
 from .._ir.program import Program
-from .._ir.reference import interpret
+from .._ir.reference import interpret, torch_dtype
 from .._ir.sizes import contiguous_strides, evaluate_all
+from .region import region_for
 
 DEFAULT_SIZE = 8
 
-_TEMPLATE = '''\
-"""Runs one fused region on random inputs, and compares it with the reference interpreter."""
-
-from dvm_graph_fusion._runtime.script import check_region
-
-{listing}
-PROGRAM = {program!r}
-
-# For each argument: a tensor's strides, a size, or None to have one chosen.
-EXAMPLE = {example!r}
-
-
-def test_region():
-    check_region(PROGRAM, EXAMPLE)
-
-
-if __name__ == "__main__":
-    test_region()
-    print("The region matches the reference interpreter.")
-'''
-
-
-def script_for(program: Program, example: Sequence[Any] | None) -> str:
-    return _TEMPLATE.format(
-        listing="\n".join(f"# {line}" for line in str(program).splitlines()),
-        program=program.to_json(),
-        example=example or [None] * len(program.arguments),
-    )
-
 
 def check_region(program_json: str, example: Sequence[Any]) -> None:
-    """Scripts that users have written out call this, so its name and signature stay."""
-    from .region import region_for
+    """Run a region on random inputs, and assert that it matches the reference interpreter.
 
+    ``example`` has a member for each argument: a tensor's strides, a size, or None for any.
+    """
     region = region_for(program_json)
     args = _random_arguments(region._program, example)
     # The reference goes first, since the machine may overwrite arguments that are dead.
@@ -53,10 +26,12 @@ def check_region(program_json: str, example: Sequence[Any]) -> None:
 
 
 def _random_arguments(program: Program, example: Sequence[Any]) -> list[Any]:
+    if len(example) != len(program.arguments):
+        raise ValueError(f"the example has {len(example)} arguments, not {len(program.arguments)}")
     generator = torch.Generator().manual_seed(0)
     args = [DEFAULT_SIZE if given is None else given for given in example]
     for position, value in enumerate(program.arguments):
-        dtype = getattr(torch, value.dtype)
+        dtype = torch_dtype(value.dtype)
         if value.op == "scalar" and dtype.is_floating_point:
             args[position] = 0.5
         elif value.op == "tensor":

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..builder import Term
+from ..._ir.builder import Term
+from ..._ir.dtypes import DType, dtype_named
+from ..._ir.errors import DeclinedError
 from ..call import Call
-from ..description import DeclinedError, dtype_name
 from .pointwise import cast
 from .products import product
 from .registry import Role, rule
@@ -15,8 +16,8 @@ from .registry import Role, rule
 _DTYPE_NUMBERS = {3: "int32", 4: "int64", 5: "float16", 6: "float32", 11: "bool", 15: "bfloat16"}
 
 
-def _check_plain(named: Any, actual: str) -> None:
-    if named is not None and _DTYPE_NUMBERS.get(named, dtype_name(named)) != actual:
+def _check_plain(named: Any, actual: DType) -> None:
+    if named is not None and dtype_named(_DTYPE_NUMBERS.get(named, named)) is not actual:
         raise DeclinedError("a cast that reads or writes its bits as another dtype")
 
 
@@ -36,8 +37,7 @@ def npu_dtype_cast_backward(
 
 @rule("matmul.default", role=Role.PRODUCT)
 def matmul(call: Call, left: Node, right: Node) -> Term:
-    """torch_npu has a kernel of its own for ``@``, so it is not traced into mm or bmm."""
-    if call.builder.device.type != "npu":
+    if not call.target.eager.has_matmul:
         raise DeclinedError("no rule for this op")
     first, second = (call.builder.shape(call.builder.describe(x).shape) for x in (left, right))
     if min(len(first), len(second)) < 2 or second[:-2] not in ((), first[:-2]):

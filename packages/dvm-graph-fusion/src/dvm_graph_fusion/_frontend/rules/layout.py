@@ -6,10 +6,10 @@ from typing import Any
 from torch.fx import Node
 
 from ... import _compat
-from ..._ir.sizes import Size
-from ..builder import Term, replaced
+from ..._ir.builder import Term
+from ..._ir.errors import DeclinedError
+from ..._ir.sizes import Size, replaced
 from ..call import Call
-from ..description import DeclinedError
 from .registry import Role, rule
 
 MAX_CAT_PARTS = 16

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..._ir.builder import Term
+from ..._ir.dtypes import FLOAT32
+from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape, exact_quotient
-from ..builder import Term
 from ..call import Call
-from ..description import DeclinedError
 from .registry import rule
 
 Results = tuple[Term | None, ...]
@@ -82,7 +83,7 @@ class _Channels:
         self.shape: Shape = (self.x.shape[1], *[1] * (len(self.others) - 1))
 
     def get(self, node: Node) -> Term:
-        return self.call.get(node, "float32").reshape(self.shape)
+        return self.call.get(node, FLOAT32).reshape(self.shape)
 
     def optional(self, node: Node | None) -> Term | None:
         return None if node is None else self.get(node)

@@ -6,19 +6,18 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..._ir.ops import FLOATS, HALVES, OPS
-from ..builder import Term
+from ..._ir.builder import Term
+from ..._ir.dtypes import BOOL, FLOAT32
+from ..._ir.errors import DeclinedError
+from ..._ir.ops import OPS
 from ..call import Call
-from ..description import DeclinedError
 from .registry import Role, rule
 
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 
 
 def _apply(op: str, first: Term, *others: Term) -> Term:
-    if first.dtype == "bool" and OPS[op].result is None and op not in ("and", "or", "xor", "not"):
-        if op == "abs" and first.builder.device.type == "cuda":  # eager refuses it on the CPU
-            return first
+    if first.dtype is BOOL and OPS[op].result is None and op not in ("and", "or", "xor", "not"):
         if op not in _ON_BOOLS:
             raise DeclinedError(f"{op} in bool")
         op = _ON_BOOLS[op]
@@ -27,8 +26,10 @@ def _apply(op: str, first: Term, *others: Term) -> Term:
 
 def table_op(op: str, call: Call, *operands: Any) -> Term:
     dtype = call.common_dtype(*operands) if OPS[op].result else call.dtype
-    if op in ("floor_div", "trunc_div", "remainder") and dtype in HALVES:
+    if op in ("floor_div", "trunc_div", "remainder") and dtype.is_reduced:
         raise DeclinedError("eager rounds the steps of a 16-bit rounded division in its own way")
+    if op == "abs" and dtype is BOOL and call.target.eager.takes_abs_of_bool:
+        return call.get(*operands)
     return _apply(op, *(call.get(x, dtype, OPS[op].discontinuous) for x in operands))
 
 
@@ -66,8 +67,8 @@ def div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Term:
 @rule("pow.Tensor_Scalar")
 def pow_by_number(call: Call, base: Node, exponent: Any) -> Term:
     x = call.get(base)
-    if call.dtype not in FLOATS and (
-        call.dtype == "bool" or isinstance(exponent, Node) or exponent < 0
+    if not call.dtype.is_floating and (
+        call.dtype is BOOL or isinstance(exponent, Node) or exponent < 0
     ):
         raise DeclinedError("an integer power that eager may refuse")
     # The same special cases as eager, which differ from pow() at infinities.
@@ -82,7 +83,7 @@ def pow_by_number(call: Call, base: Node, exponent: Any) -> Term:
             return x.apply({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent])
         case -2:
             return (x * x).apply("reciprocal")
-    return x.apply("pow", call.get(exponent, exact=call.dtype in HALVES))
+    return x.apply("pow", call.get(exponent, exact=call.dtype.is_reduced))
 
 
 @rule("addcmul.default")
@@ -144,12 +145,12 @@ def leaky_relu(call: Call, x: Node, negative_slope: Any = 0.01) -> Term:
 
 @rule("where.self")
 def where(call: Call, condition: Node, a: Node, b: Node) -> Term:
-    return call.get(condition, "bool").apply("where", call.get(a), call.get(b))
+    return call.get(condition, BOOL).apply("where", call.get(a), call.get(b))
 
 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(call: Call, x: Node, mask: Node, value: Any) -> Term:
-    return call.get(mask, "bool").apply("where", call.fill(value), call.get(x))
+    return call.get(mask, BOOL).apply("where", call.fill(value), call.get(x))
 
 
 def _logical(op: str, call: Call, first: Node, *others: Node) -> Term:
@@ -161,7 +162,7 @@ for _name in ("and", "or", "xor", "not"):
 
 
 def _exact_float(call: Call, x: Node) -> Term:
-    return call.get(x, call.dtype_of(x), exact=True).to("float32")
+    return call.get(x, call.dtype_of(x), exact=True).to(FLOAT32)
 
 
 @rule("isfinite.default")
@@ -182,7 +183,7 @@ def isnan(call: Call, x: Node) -> Term:
 @rule("sign.default", "sgn.default")
 def sign(call: Call, x: Node) -> Term:
     term = call.get(x, exact=True)
-    if term.dtype == "bool":
+    if term.dtype is BOOL:
         return term
     return term.apply("gt", 0).to(term.dtype) - term.apply("lt", 0).to(term.dtype)
 
@@ -235,7 +236,7 @@ def dropout_backward(call: Call, grad: Node, mask: Node, scale: Any) -> Term:
 @rule("_to_copy.default", "prims.convert_element_type.default")
 def cast(call: Call, x: Node, dtype: Any = None, **options: Any) -> Term:
     """An explicit cast rounds on both sides, exactly as eager does."""
-    if options.get("pin_memory") or call.builder.describe(x).device != call.builder.device:
+    if options.get("pin_memory") or call.builder.describe(x).device != call.target.device:
         raise DeclinedError("a copy to other memory")
     return call.get(x, exact=True).to(call.dtype)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..builder import Term
-from ..call import Call, computation_dtype
-from ..description import DeclinedError
+from ..._ir.builder import Term
+from ..._ir.errors import DeclinedError
+from ..call import Call
 from .registry import Role, rule
 
 MAX_WINDOW = 9
@@ -50,7 +50,7 @@ def max_pool(
         slices = [
             image.narrow(down, top, row.windows, steps[0])
             .narrow(across, left, column.windows, steps[1])
-            .to(computation_dtype(call.dtype))
+            .to(call.dtype.computed_in)
             for top, left in itertools.product(row.starts, column.starts)
         ]
         return functools.reduce(lambda a, b: a.apply("maximum", b), slices)

@@ -4,17 +4,19 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..._ir.ops import FLOATS, HALVES
+from ..._ir.builder import Term
+from ..._ir.dtypes import FLOAT16, FLOAT32
+from ..._ir.errors import DeclinedError
 from ..._ir.program import Value
-from ..builder import Term
 from ..call import Call
-from ..description import DeclinedError
 from .registry import Role, rule
 
 
 @rule("mm.default", "bmm.default", role=Role.PRODUCT)
 def product(call: Call, left: Node, right: Node, *bias: Node) -> Term:
-    if call.dtype not in FLOATS or {call.dtype_of(x) for x in (left, right, *bias)} != {call.dtype}:
+    if not call.dtype.is_floating or {call.dtype_of(x) for x in (left, right, *bias)} != {
+        call.dtype
+    }:
         raise DeclinedError("a product that is not in one float dtype")
     if _is_outer_product(call, left):
         return call.get(left) * call.get(right)
@@ -26,17 +28,17 @@ def product(call: Call, left: Node, right: Node, *bias: Node) -> Term:
 def addmm(call: Call, bias: Node, left: Node, right: Node, beta: Any = 1, alpha: Any = 1) -> Term:
     if isinstance(beta, Node) or isinstance(alpha, Node) or alpha == 0:
         raise DeclinedError("an alpha of zero, or a scale that is not constant")
-    if call.dtype in HALVES and not _is_outer_product(call, left):
-        # BLAS scales and adds before it rounds to 16 bits. Ascend's takes only a row as the bias.
-        on_ascend = call.builder.device.type == "npu"
-        takes_bias = not on_ascend or len(call.builder.describe(bias).shape) == 1
+    if call.dtype.is_reduced and not _is_outer_product(call, left):
+        # BLAS scales and adds before it rounds to 16 bits.
+        in_kernel = call.target.multiplies_in_kernels
+        takes_bias = not in_kernel or len(call.builder.describe(bias).shape) == 1
         if (alpha, beta) == (1, 1) and takes_bias:
             return product(call, left, right, bias)
-        if not on_ascend:
+        if not in_kernel:
             raise DeclinedError("a scaled 16-bit product would be rounded twice")
-        if call.dtype == "float16" and abs(alpha) < 1:
+        if call.dtype is FLOAT16 and abs(alpha) < 1:
             raise DeclinedError("the product could overflow float16 before it is scaled")
-    result = product(call, left, right).to("float32")
+    result = product(call, left, right).to(FLOAT32)
     result = result if alpha == 1 else result * alpha
     if beta == 0:
         return result

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.fx import Node
 
+from ..._ir.builder import Term
+from ..._ir.dtypes import BOOL, FLOAT32, INT64
+from ..._ir.errors import DeclinedError
 from ..._ir.program import Value
-from ..builder import Term
 from ..call import Call, dims_of
-from ..description import DeclinedError
 from .registry import rule
 
 _REDUCE_NONE, _REDUCE_MEAN = 0, 1
@@ -24,7 +25,7 @@ def _cast_first(call: Call, x: Node) -> Term:
 @rule("sum.default", "sum.dim_IntList")
 def sum_(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
     term = _cast_first(call, x)
-    return term.reduce("amax" if term.dtype == "bool" else "sum", dims_of(term, dim))
+    return term.reduce("amax" if term.dtype is BOOL else "sum", dims_of(term, dim))
 
 
 @rule("prims.sum.default")
@@ -39,7 +40,7 @@ def mean(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any
 
 
 def _extremum(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
-    term = call.get(x, exact=call.dtype == "bool")
+    term = call.get(x, exact=call.dtype is BOOL)
     return term.reduce(op, dims_of(term, dim))
 
 
@@ -129,8 +130,9 @@ def log_softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
 def softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype: Any) -> Term:
     dy, y = call.get(grad), call.get(output)
     total = (dy * y).reduce("sum", dims_of(y, dim))
-    # Eager's two forms differ where there is an infinity.
-    return dy * y - y * total if call.builder.device.type == "cuda" else (dy - total) * y
+    if call.target.eager.distributes_softmax_backward:
+        return dy * y - y * total
+    return (dy - total) * y
 
 
 @rule("_log_softmax_backward_data.default")
@@ -144,12 +146,12 @@ def _targets(call: Call, x: Node, target: Node, weight: Any, ignored: Any) -> tu
     shape = call.builder.describe(x).shape
     if weight is not None or len(shape) != 2 or type(shape[1]) is not int:
         raise DeclinedError("a loss with class weights, without a batch, or with dynamic classes")
-    if shape[1] > _EXACT_FLOAT_INTEGERS or call.dtype_of(target) != "int64":
+    if shape[1] > _EXACT_FLOAT_INTEGERS or call.dtype_of(target) is not INT64:
         raise DeclinedError("too many classes, or targets that are not int64")
-    labels = call.get(target, "int64").reshape((call.builder.size(shape[0]), 1))
-    counts = labels.apply("ne", call.get(ignored, "int64"))
-    label = counts.apply("where", labels, 0).apply("checked_index", shape[1]).to("float32")
-    classes = call.builder.add(Value("iota", (), (shape[1],), "float32"))
+    labels = call.get(target, INT64).reshape((call.builder.size(shape[0]), 1))
+    counts = labels.apply("ne", call.get(ignored, INT64))
+    label = counts.apply("where", labels, 0).apply("checked_index", shape[1]).to(FLOAT32)
+    classes = call.builder.add(Value("iota", (), (shape[1],), FLOAT32))
     return counts, classes.apply("eq", counts.apply("where", label, -1))
 
 
@@ -161,7 +163,7 @@ def nll_loss(
     losses = 0 - is_target.apply("where", call.get(x), 0).reduce("sum", [1])
     if reduction == _REDUCE_NONE:
         return losses, call.get(0)
-    total, count = losses.reduce("sum", [0]), counts.to("float32").reduce("sum", [0])
+    total, count = losses.reduce("sum", [0]), counts.to(FLOAT32).reduce("sum", [0])
     return total / count if reduction == _REDUCE_MEAN else total, count
 
 

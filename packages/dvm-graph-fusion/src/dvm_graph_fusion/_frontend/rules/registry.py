@@ -1,5 +1,6 @@
 """The lowering rules, by ATen overload."""
 
+import difflib
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -39,3 +40,27 @@ def rule(*overloads: str, role: Role = Role.WORK) -> Callable[[Function], Functi
         return lower
 
     return register
+
+
+def overloads_named(text: str) -> list[str]:
+    """Of the ops that have rules, those that a user means by a name."""
+
+    def short(overload: str) -> str:
+        return overload.split(".")[1]
+
+    def plain(name: str) -> str:
+        """``softmax`` and ``layer_norm`` are ``_softmax`` and ``native_layer_norm`` in a graph."""
+        return name.lstrip("_").removeprefix("native_").removeprefix("fused_")
+
+    found = [
+        name
+        for name in RULES
+        if f"{name}.".startswith((f"{text}.", f"aten.{text}."))
+        or plain(text.removeprefix("aten.")) == plain(short(name))
+    ]
+    if not found:
+        valid = sorted({plain(short(name)) for name in RULES})
+        close = difflib.get_close_matches(text, valid, n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise ValueError(f"cannot deny {text!r}{hint}; the valid ops are: {', '.join(valid)}")
+    return found

@@ -1,0 +1,122 @@
+"""What an ATen op reads, writes and aliases. Schemas say most of it, and this file the rest."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .. import _compat
+from .description import Description, describe
+
+# Views whose schemas do not say so.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+# Norms update these arguments though their schemas do not say so, unless their names have a word
+# that says that they only read them.
+_STATISTICS = ("running_mean", "running_var")
+_READING_WORDS = ("backward", "functional", "no_training", "no_update")
+# Ops whose results are certainly memory that nothing else refers to.
+_FRESH = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "embedding")
+
+
+def op_name(node: Node) -> str:
+    if isinstance(node.target, OpOverload):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def producer(node: Node) -> Node:
+    """The node itself; or, for one result of several, the node that gives them all."""
+    while node.target is operator.getitem and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_named(op: Any, names: tuple[str, ...]) -> bool:
+    return isinstance(op, OpOverload) and op.namespace == "aten" and op._opname in names
+
+
+@functools.cache
+def _written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    updates_statistics = not any(word in op._schema.name for word in _READING_WORDS)
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (updates_statistics and argument.name in _STATISTICS)
+    )
+
+
+def writes(op: Any) -> bool:
+    return isinstance(op, OpOverload) and bool(_written_arguments(op))
+
+
+def written_operands(node: Node) -> list[Node]:
+    found: list[Node] = []
+    if isinstance(node.target, OpOverload):
+        for position, name in _written_arguments(node.target):
+            given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
+            map_arg(given, found.append)
+    return found
+
+
+def is_random(op: Any) -> bool:
+    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether a node may write to memory, or have another effect that order matters for."""
+    if node.op != "call_function":
+        return node.op in ("call_method", "call_module")
+    is_opaque = isinstance(node.target, HigherOrderOperator)
+    return is_opaque or writes(node.target) or node.is_impure(impure_random=False)
+
+
+def is_view(node: Node) -> bool:
+    """Whether its result is the memory of its first operand, which it does not touch."""
+    op = producer(node).target
+    return (isinstance(op, OpOverload) and op.is_view) or _is_named(op, _UNDECLARED_VIEWS)
+
+
+def copy_operands(node: Node) -> tuple[Node, Any] | None:
+    """The target and the source of a ``copy_``, which is how a functional graph writes."""
+    if node.target is torch.ops.aten.copy_.default:
+        return node.all_input_nodes[0], node.args[1]
+    return None
+
+
+def shared_operands(node: Node) -> list[Node]:
+    """The operands whose memory its result may be, or that it may keep a reference to."""
+    if node.op == "output":
+        return []
+    if is_view(node) or node.target is operator.getitem:
+        return node.all_input_nodes[:1]
+    op = node.target
+    if isinstance(op, OpOverload) and op.namespace in ("aten", "prims") and not _is_composite(op):
+        described = describe(node)
+        results = described if isinstance(described, list) else [described]
+        # A sparse or nested result is made of the tensors that it was given.
+        if not any(isinstance(result, Description) and result.problem for result in results):
+            return written_operands(node)
+    return node.all_input_nodes
+
+
+def only_reads(node: Node) -> bool:
+    """Whether it is a function of its operands' values alone, and done with them on return."""
+    return not (shared_operands(node) or is_barrier(node) or is_random(node.target))
+
+
+def gives_fresh_memory(node: Node) -> bool:
+    op = producer(node).target
+    return _is_named(op, _FRESH) and not writes(op)
+
+
+@functools.cache
+def _is_composite(op: OpOverload) -> bool:
+    """Such an op is made of others, and its schema need not say if it returns a view."""
+    return op._schema.name not in ("aten::sym_size", "aten::sym_stride") and _compat.is_composite(
+        op
+    )

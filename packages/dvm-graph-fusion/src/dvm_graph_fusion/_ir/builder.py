@@ -1,0 +1,180 @@
+"""Builds a program's values from arithmetic on terms."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _compat
+from . import sizes
+from .dtypes import BOOL, FLOAT32, DType
+from .errors import DeclinedError
+from .ops import OPS
+from .program import ARGUMENTS, VIEWS, Output, Value
+from .reference import torch_dtype
+from .sizes import Shape, Size, broadcast_shape, replaced
+
+_UNEQUAL_SIZES = "sizes that cannot be proved equal"
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A value under construction. Numbers in arithmetic take the term's dtype."""
+
+    builder: "Builder"
+    position: int
+    value: Value
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    def apply(self, op: str, *others: "Term | float") -> "Term":
+        return self.builder.apply(op, self, *others)
+
+    def __add__(self, other: "Term | float") -> "Term":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Term | float") -> "Term":
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: float) -> "Term":
+        return self.builder.apply("sub", other, self)
+
+    def __mul__(self, other: "Term | float") -> "Term":
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: "Term | float") -> "Term":
+        return self.apply("div", other)
+
+    def to(self, dtype: DType) -> "Term":
+        if dtype is self.dtype:
+            return self
+        if self.value.op == "constant" and (dtype.is_floating or not self.dtype.is_floating):
+            return self.builder.constant(self.value.number, dtype, self.shape)
+        if self.value.op == "cast" and dtype.is_reduced and self.dtype is dtype.computed_in:
+            source = self.builder.term(self.value.args[0])
+            if source.dtype is dtype:
+                return source
+        return self._derive("cast", self.shape, dtype=dtype)
+
+    def reshape(self, shape: Sequence[Size]) -> "Term":
+        if sizes.product(shape) != sizes.product(self.shape):
+            raise DeclinedError(_UNEQUAL_SIZES)
+        return self if tuple(shape) == self.shape else self._derive("reshape", shape)
+
+    def expand(self, shape: Sequence[Size]) -> "Term":
+        if tuple(shape) != broadcast_shape([self.shape, tuple(shape)]):
+            raise DeclinedError(_UNEQUAL_SIZES)
+        return self if tuple(shape) == self.shape else self._derive("expand", shape)
+
+    def permute(self, dims: Sequence[int]) -> "Term":
+        if list(dims) == sorted(dims):
+            return self
+        return self._derive("permute", [self.shape[dim] for dim in dims], tuple(dims))
+
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> "Term":
+        if (start, length, step) == (0, self.shape[dim], 1):
+            return self
+        return self._derive("slice", replaced(self.shape, dim, length), (dim, start, step))
+
+    def reduce(self, op: str, dims: Sequence[int]) -> "Term":
+        dims = tuple(sorted(dim for dim in dims if self.shape[dim] != 1))
+        shape = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
+        return self._derive(op, shape, dims) if dims else self
+
+    def count(self, dims: Sequence[int]) -> "Term":
+        return self.builder.size_as_float(sizes.product(self.shape[dim] for dim in dims))
+
+    def mean(self, dims: Sequence[int]) -> "Term":
+        return self.reduce("sum", dims) / self.count(dims)
+
+    def _derive(
+        self, op: str, shape: Sequence[Size], attr: tuple[Any, ...] = (), dtype: DType | None = None
+    ) -> "Term":
+        if self.value.op == "constant" and op in VIEWS:
+            return self.builder.add(self.value._replace(shape=tuple(shape)))
+        return self.builder.add(
+            Value(op, (self.position,), tuple(shape), dtype or self.dtype, attr)
+        )
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._positions: dict[Value, int] = {}
+
+    def term(self, position: int) -> Term:
+        return Term(self, position, self.values[position])
+
+    def add(self, value: Value) -> Term:
+        position = self._positions.setdefault(value, len(self.values))
+        if position == len(self.values):
+            self.values.append(value)
+        return Term(self, position, value)
+
+    def constant(self, number: float, dtype: DType, shape: Shape = ()) -> Term:
+        return self.add(Value("constant", (), shape, dtype, (repr(_converted(number, dtype)),)))
+
+    def size_as_float(self, size: Size) -> Term:
+        if isinstance(size, int):
+            return self.constant(size, FLOAT32)
+        return self.add(Value("size", (), (), FLOAT32, (size,)))
+
+    def apply(self, op: str, *operands: Term | float) -> Term:
+        typed = operands[1:] if op == "where" else operands
+        dtype = next(operand.dtype for operand in typed if isinstance(operand, Term))
+        terms = [o if isinstance(o, Term) else self.constant(o, dtype) for o in operands]
+        if dtype.is_reduced or not OPS[op].expression(dtype.register):
+            raise DeclinedError(f"{op} in {dtype}")
+        shape = broadcast_shape([term.shape for term in terms])
+        if shape is None:
+            raise DeclinedError(_UNEQUAL_SIZES)
+        args = tuple(term.position for term in terms)
+        return self.add(Value(op, args, shape, OPS[op].result or dtype))
+
+    def cat(self, parts: Sequence[Term], dim: int) -> Term:
+        parts = [part for part in parts if part.shape[dim] != 0]
+        shape = replaced(parts[0].shape, dim, sum(part.shape[dim] for part in parts))
+        if any(replaced(part.shape, dim, shape[dim]) != shape for part in parts):
+            raise DeclinedError(_UNEQUAL_SIZES)
+        args = tuple(part.position for part in parts)
+        return self.add(Value("cat", args, shape, parts[0].dtype, (dim,))) if args[1:] else parts[0]
+
+    def finish(self, outputs: Sequence[Output]) -> tuple[tuple[Value, ...], tuple[Output, ...]]:
+        """The values that the outputs need, and the arguments."""
+        live = {output.value for output in outputs}
+        for position in reversed(range(len(self.values))):
+            if position in live or self.values[position].op in ARGUMENTS:
+                live.update((position, *self.values[position].args))
+        moved = {old: new for new, old in enumerate(sorted(live))}
+        values = [self.values[old] for old in moved]
+        return (
+            tuple(value._replace(args=tuple(moved[arg] for arg in value.args)) for value in values),
+            tuple(output._replace(value=moved[output.value]) for output in outputs),
+        )
+
+
+def _converted(number: float, dtype: DType) -> float:
+    if dtype is BOOL:
+        return int(bool(number))
+    if dtype.is_floating:
+        return _rounded(repr(float(number)), dtype)
+    limits = torch.iinfo(torch_dtype(dtype))
+    if not limits.min <= number < limits.max + 1:
+        raise DeclinedError(f"a number outside the range of {dtype}")
+    return int(number)
+
+
+@functools.lru_cache(1024)
+def _rounded(number: str, dtype: DType) -> float:
+    """The number is text, which tells 0.0 from -0.0."""
+    with _compat.without_tensor_modes():
+        exact = torch.tensor(float(number), dtype=torch.float64, device="cpu")
+        return exact.to(torch_dtype(dtype)).item()

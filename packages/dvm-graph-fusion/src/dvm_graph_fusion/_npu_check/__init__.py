@@ -1,0 +1,1 @@
+"""The ``dvm-npu-check`` command."""

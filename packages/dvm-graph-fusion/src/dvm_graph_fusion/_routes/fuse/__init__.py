@@ -1,0 +1,1 @@
+"""``fuse``: the machines without Dynamo or Inductor."""

@@ -1,0 +1,1 @@
+"""Regions inside ordinary Inductor, which ``enable()`` turns on."""

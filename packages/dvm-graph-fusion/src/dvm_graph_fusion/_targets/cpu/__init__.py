@@ -1,0 +1,1 @@
+"""The CPU target. Its machine is ``native/cpu_machine.cpp``."""

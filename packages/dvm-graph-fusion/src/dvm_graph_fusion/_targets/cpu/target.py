@@ -1,0 +1,30 @@
+from typing import Any
+
+from ... import _compat
+from ..._compiler.plan import Plan
+from ..._ir.program import Program
+from ..machine import MachineRunner, NativeStack
+from ..target import EagerKernels, Runner, Target
+from .tiling import tile_for_cpu
+
+
+class CpuTarget(Target):
+    eager = EagerKernels()
+    has_plain_strides = True
+
+    def check_available(self) -> None:
+        pass
+
+    def runner(self, program: Program) -> Runner:
+        return CpuRunner(program)
+
+
+class CpuRunner(MachineRunner):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, tile_for_cpu)
+
+    def device_arguments(self) -> tuple[Any, ...]:
+        return (_compat.direct_allocator("cpu"),)
+
+    def native_stacks(self, plan: Plan) -> list[NativeStack]:
+        return [[(launch.bytecode, 0) for launch in plan.launches]]

@@ -1,0 +1,1 @@
+"""The CUDA target. Its machine is ``native/cuda_machine.cu``."""

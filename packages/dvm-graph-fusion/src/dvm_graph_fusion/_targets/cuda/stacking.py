@@ -1,0 +1,35 @@
+"""Finds the small kernels of a plan that can share one launch."""
+
+from ..._compiler.ordering import waves
+from ..._compiler.plan import Launch, Plan
+from .builds import FEW_ELEMENTS
+from .tiling import BLOCK, SMALL_WORK
+
+# A stack is interpreted, so it takes about as long as two specialized kernels.
+FEWEST_STACKED = 3
+# Every block of a stack gets the shared memory of its largest member.
+MAX_STACKED_REGISTERS = 24
+
+
+def stacks(plan: Plan) -> list[list[Launch]]:
+    """The launches in an order that is safe. Those of one list may run at the same time."""
+    if sum(map(_is_small, plan.launches)) < FEWEST_STACKED:
+        return [[launch] for launch in plan.launches]
+    result = []
+    for wave in waves(plan):
+        small = [launch for launch in wave if _is_small(launch)]
+        if len(small) >= FEWEST_STACKED:
+            result.append(small)
+            wave = [launch for launch in wave if not _is_small(launch)]
+        result += [[launch] for launch in wave]
+    return result
+
+
+def _is_small(launch: Launch) -> bool:
+    tiling = launch.tiling
+    return (
+        tiling.style.elements == FEW_ELEMENTS
+        and tiling.lanes * tiling.rows <= BLOCK
+        and launch.code.registers + launch.code.narrow_registers <= MAX_STACKED_REGISTERS
+        and launch.geometry.points <= SMALL_WORK
+    )

@@ -1,0 +1,437 @@
+// The CPU machine: three-address code, where one instruction covers a whole tile.
+// Built once for each instruction set; DVM_MACHINE names the build.
+#include <dlfcn.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <type_traits>
+#include <utility>
+
+#include "machine.h"
+
+namespace {
+
+DVM_INLINE Int least(Int a, Int b) { return a < b ? a : b; }
+
+#include "cpu_vector.h"
+#include "cpu_memory.h"
+#include "cpu_prefetch.h"
+
+thread_local Fault fault;
+Int division_by_zero() { return fault = FAULT_DIVISION, 0; }
+Int index_out_of_bounds() { return fault = FAULT_INDEX, 0; }
+
+#include "functions.h"
+
+// A tile of values: rows of whole vectors. A stride of zero repeats one row, or one vector that
+// holds a single value, so that a broadcast costs nothing and work on it is done once.
+struct Register {
+  const void* data;
+  Int row_stride;
+  int step;  // from one vector to the next: WIDTH or 0
+
+  template <class T>
+  const T* row(int number) const {
+    return static_cast<const T*>(data) + number * row_stride;
+  }
+};
+
+// Each thread keeps one block of memory for its registers.
+struct Scratch {
+  char* data = nullptr;
+  size_t size = 0;
+  ~Scratch() { free(data); }
+
+  char* reserve(size_t wanted) {
+    if (wanted > size) {
+      free(data);
+      size = (wanted + 4095) / 4096 * 4096;
+      data = static_cast<char*>(aligned_alloc(4096, size));
+      if (data) __builtin_memset(data, 0, size);
+      else size = 0;
+    }
+    return data;
+  }
+};
+thread_local Scratch scratch;
+
+class Machine {
+ public:
+  explicit Machine(const Kernel& kernel) : k(kernel), pitch((k.tile_lanes + 15) / 16 * 16) {
+    // The gap keeps a load from looking like a recent store to the same offset in another page.
+    slot_bytes = sizeof(Int) * pitch * k.tile_rows + 13 * LINE;
+    const size_t table_bytes = (k.registers * sizeof(Register) + 63) / 64 * 64;
+    char* memory = scratch.reserve(table_bytes + k.registers * slot_bytes + 1);
+    registers = reinterpret_cast<Register*>(memory);
+    slots = memory ? memory + table_bytes : nullptr;
+    for (int n = 0; n < k.constant_count; ++n) {
+      with_dtype(kind_for(Type(k.constant_types[n])), [&](auto dtype) {
+        using Held = typename decltype(dtype)::Held;
+        for (int lane = 0; lane < WIDTH; ++lane)
+          reinterpret_cast<Held*>(constant_lanes[n])[lane] = from_word<Held>(k.constants[n]);
+      });
+      constants[n] = {constant_lanes[n], 0, 0};
+    }
+  }
+
+  bool has_memory() const { return slots; }
+
+  void run_tile(Int tile) {
+    split = k.splits > 1 ? take(tile, k.splits) : 0;
+    if (k.mode != MODE_ROW) seek_segment(take(tile, k.segments));
+    rows = 1;
+    if (prefetches) prefetcher.start_tile();
+    seek(tile, 0, k.row_rank, k.mode != MODE_COLUMN);
+    leave_loop();
+
+    const Int first_round = k.rounds * split / k.splits,
+              end_round = k.rounds * (split + 1) / k.splits;
+    Int round = 0;
+    const Instruction *loop = nullptr, *end = k.code + k.instruction_count;
+    for (const Instruction* in = k.code; in < end; ++in) {
+      switch (in->opcode) {
+        case OP_LOAD: load(*in); break;
+        case OP_STORE: store(*in); break;
+        case OP_LOOP:
+          loop = in;
+          enter_round(round = first_round);
+          break;
+        case OP_END:
+          if (++round < end_round) {
+            in = loop;
+            if (prefetches) prefetcher.start_tile();
+            enter_round(round);
+            is_first_round = false;
+          } else {
+            leave_loop();
+          }
+          break;
+#define X(FOLD, FINISH, T, identity, combine)                                       \
+  case FOLD: fold<T>(*in, identity, [](auto a, auto b) { return combine; }); break; \
+  case FINISH: finish<T>(*in, [](T a, T b) { return combine; }); break;
+          DVM_REDUCTIONS(X)
+#undef X
+#define X(OPCODE, arity, In, Out, expression)                                               \
+  case OPCODE:                                                                              \
+    in += map_floats<arity>(in, [](Real a, Real b, Real c) -> Real { return expression; }); \
+    break;
+          DVM_FLOAT_OPS(X)
+#undef X
+#define X(OPCODE, arity, In, Out, expression)                                          \
+  case OPCODE:                                                                         \
+    map_ints<arity, In, Out>(*in, [](In a, In b, In c) -> Out { return expression; }); \
+    break;
+          DVM_INT_OPS(X)
+#undef X
+      }
+    }
+  }
+
+ private:
+  const Kernel& k;
+  const Int pitch;
+  size_t slot_bytes;
+  char* slots;
+  Register* registers;
+  Register constants[MAX_CONSTANTS];
+  alignas(64) Int constant_lanes[MAX_CONSTANTS][WIDTH];
+
+  // The current tile.
+  Int split, first_lane, position[MAX_AXES];
+  int rows, lanes;
+  bool is_first_round;
+
+  const bool prefetches = k.rows * k.loops * k.lanes >= PREFETCH_FROM;
+  Prefetcher prefetcher;
+
+  static Int take(Int& number, Int size) {
+    if (size == 1) return 0;
+    if (number < size) return std::exchange(number, 0);
+    const Int digit = number % size;
+    number /= size;
+    return digit;
+  }
+
+  void seek_segment(Int segment) {
+    first_lane = segment * k.tile_lanes;
+    lanes = least(k.tile_lanes, k.lanes - first_lane);
+  }
+
+  void seek(Int number, int axis, int end_axis, bool is_tiled) {
+    if (is_tiled && axis < end_axis) {
+      position[axis] = take(number, (k.sizes[axis] - 1) / k.tile_rows + 1) * k.tile_rows;
+      rows = least(k.tile_rows, k.sizes[axis] - position[axis]);
+      ++axis;
+    }
+    for (; axis < end_axis; ++axis) position[axis] = take(number, k.sizes[axis]);
+  }
+
+  void enter_round(Int round) {
+    if (k.mode == MODE_ROW) seek_segment(take(round, k.segments));
+    seek(round, k.row_rank, k.rank, k.mode == MODE_COLUMN);
+  }
+
+  void leave_loop() {
+    if (k.mode == MODE_ROW) seek_segment(0);
+    if (k.mode == MODE_COLUMN) rows = 1;
+    for (int axis = k.row_rank; axis < k.rank; ++axis) position[axis] = 0;
+    is_first_round = true;
+  }
+
+  const Register& source(unsigned reg) const {
+    return (kind_of(reg) == KIND_CONSTANT ? constants : registers)[number_of(reg)];
+  }
+
+  template <class T>
+  T* slot(unsigned reg) const {
+    return reinterpret_cast<T*>(slots + number_of(reg) * slot_bytes);
+  }
+
+  // The current tile of an operand. A position has no memory, so this returns an offset.
+  Int offset_of(const Operand& operand) const {
+    Int offset = first_lane * operand.lane_stride + split * operand.split_stride;
+    for (int axis = 0; axis < k.rank; ++axis) offset += position[axis] * operand.strides[axis];
+    return offset;
+  }
+
+  Int row_stride_of(const Operand& operand) const {
+    return rows > 1 ? operand.strides[k.mode == MODE_COLUMN ? k.row_rank : 0] : 0;
+  }
+
+  template <class T>
+  Grid<T> tile_of(const Operand& operand) const {
+    T* start = reinterpret_cast<T*>(operand.address) + offset_of(operand);
+    return {start, row_stride_of(operand), operand.lane_stride};
+  }
+
+  void load(const Instruction& in) {
+    const Operand& operand = k.operands[in.b];
+    Register& result = registers[number_of(in.result)];
+    if (operand.kind == KIND_POSITION) {
+      const Int start = operand.address + offset_of(operand), row_stride = row_stride_of(operand);
+      float* to = slot<float>(in.result);
+      const int stride = operand.lane_stride, count = stride ? lanes : WIDTH;
+      for (int row = 0; row < (row_stride ? rows : 1); ++row) {
+        Whole positions = int(start + row * row_stride) + lane_numbers() * stride;
+        for (int lane = 0; lane < count; lane += WIDTH, positions += WIDTH * stride)
+          put(to + row * pitch + lane, __builtin_convertvector(positions, Real));
+      }
+      result = {to, row_stride ? pitch : 0, operand.lane_stride ? WIDTH : 0};
+      return;
+    }
+    with_dtype(operand.kind, [&](auto dtype) {
+      using Dtype = decltype(dtype);
+      using Held = typename Dtype::Held;
+      const auto from = tile_of<const typename Dtype::Stored>(operand);
+      if (from.lane_stride == 1) plan_prefetch(operand, from);
+      if (std::is_same_v<typename Dtype::Stored, Held> && from.lane_stride == 1 &&
+          lanes % WIDTH == 0) {
+        result = {from.data, from.row_stride, WIDTH};
+        return;
+      }
+      Held* to = slot<Held>(in.result);
+      const int distinct_rows = from.row_stride ? rows : 1;
+      const Int row_stride = !from.row_stride ? 0 : from.lane_stride ? padded_lanes() : WIDTH;
+      if (from.lane_stride) {
+        gather<Dtype>(from, {to, row_stride, 1}, distinct_rows, lanes);
+      } else {
+        for (int row = 0; row < distinct_rows; ++row) {
+          const Held value = Dtype::widen(from.at(row, 0));
+          for (int lane = 0; lane < WIDTH; ++lane) to[row * WIDTH + lane] = value;
+        }
+      }
+      result = {to, row_stride, from.lane_stride ? WIDTH : 0};
+    });
+  }
+
+  template <class T>
+  void plan_prefetch(const Operand& operand, Grid<const T> tile) {
+    const bool is_dense = rows == 1 || tile.row_stride == lanes;
+    const bool moves_on =
+        k.segments > 1 || operand.strides[k.mode == MODE_COLUMN ? k.row_rank : 0] == lanes;
+    if (!prefetches || !is_dense || !moves_on) return;
+    const uintptr_t bytes = sizeof(T) * rows * lanes;
+    prefetcher.want(uintptr_t(tile.data) + TILES_AHEAD * bytes, bytes);
+  }
+
+  __attribute__((always_inline)) Lines lines_for(int step, int row_count) {
+    return prefetches && step ? prefetcher.take(sizeof(float) * lanes * row_count) : Lines{};
+  }
+
+  void store(const Instruction& in) {
+    const Operand& operand = k.operands[in.b];
+    const Register& value = source(in.a);
+    const int distinct_lanes = in.flags & FLAG_ONCE && k.mode == MODE_ROW ? 1 : lanes;
+    with_dtype(operand.kind, [&](auto dtype) {
+      using Dtype = decltype(dtype);
+      scatter<Dtype>({value.row<typename Dtype::Held>(0), value.row_stride, value.step / WIDTH},
+                     tile_of<typename Dtype::Stored>(operand), rows, distinct_lanes);
+    });
+  }
+
+  int padded_lanes() const { return (lanes + WIDTH - 1) / WIDTH * WIDTH; }
+
+  // The operands of an elementwise instruction, and the part of the tile that differs.
+  struct Work {
+    Register a, b, c;
+    int rows, lanes;
+    Register result;
+  };
+
+  template <int Arity>
+  __attribute__((always_inline)) Work work_of(const Instruction& in) const {
+    const Register a = source(in.a), b = Arity > 1 ? source(in.b) : a,
+                   c = Arity > 2 ? source(in.c) : a;
+    const int step = a.step | b.step | c.step;
+    const bool rows_differ = a.row_stride | b.row_stride | c.row_stride;
+    const Int row_stride = !rows_differ ? 0 : step ? padded_lanes() : WIDTH;
+    return {a,
+            b,
+            c,
+            rows_differ ? rows : 1,
+            step ? lanes : WIDTH,
+            {slot<char>(in.result), row_stride, step}};
+  }
+
+  // Returns 1 if it did the work of the next instruction too: a store that it can write into.
+  template <int Arity, class Function>
+  __attribute__((noinline)) int map_floats(const Instruction* in, Function function) {
+    Work work = work_of<Arity>(*in);
+    const Instruction* next = in + 1;
+    bool stores = next < k.code + k.instruction_count && next->opcode == OP_STORE &&
+                  next->a == in->result && work.result.step && work.rows == rows &&
+                  lanes % WIDTH == 0;
+    stores =
+        stores && k.operands[next->b].kind == KIND_FLOAT32 && k.operands[next->b].lane_stride == 1;
+    if (stores) {
+      const Grid<float> to = tile_of<float>(k.operands[next->b]);
+      work.result = {to.data, to.row_stride, WIDTH};
+    }
+    Lines lines = lines_for(work.result.step, work.rows);
+    for (int row = 0; row < work.rows; ++row) {
+      const float *a = work.a.row<float>(row), *b = work.b.row<float>(row),
+                  *c = work.c.row<float>(row);
+      float* out = const_cast<float*>(work.result.row<float>(row));
+      const float* end = out + work.lanes;
+      const auto advance = [&]() __attribute__((always_inline)) {
+        put(out, function(get(a), get(b), get(c)));
+        a += work.a.step, b += work.b.step, c += work.c.step, out += WIDTH;
+      };
+      for (; out < end && lines.next < lines.end; advance()) lines.ask();
+#pragma GCC unroll 4
+      while (out < end) advance();
+    }
+    registers[number_of(in->result)] = work.result;
+    return stores;
+  }
+
+  // Stops at the last real lane, since dividing the padding could raise a false fault.
+  template <int Arity, class In, class Out, class Function>
+  __attribute__((noinline)) void map_ints(const Instruction& in, Function function) {
+    const Work work = work_of<Arity>(in);
+    for (int row = 0; row < work.rows; ++row) {
+      const In *a = work.a.row<In>(row), *b = work.b.row<In>(row), *c = work.c.row<In>(row);
+      Out* out = const_cast<Out*>(work.result.row<Out>(row));
+      if (!work.result.step) {
+        const Out value = function(*a, *b, *c);
+        for (int n = 0; n < WIDTH; ++n) out[n] = value;
+        continue;
+      }
+      int done = 0;
+      for (; done + WIDTH <= work.lanes; done += WIDTH) {
+#pragma GCC ivdep
+        for (int n = 0; n < WIDTH; ++n) out[done + n] = function(a[n], b[n], c[n]);
+        a += work.a.step, b += work.b.step, c += work.c.step;
+      }
+      for (int n = 0; done + n < work.lanes; ++n) out[done + n] = function(a[n], b[n], c[n]);
+    }
+    registers[number_of(in.result)] = work.result;
+  }
+
+  // Adds the tile to a running total: one vector for each row, or in column mode one row.
+  template <class T, class Combine>
+  __attribute__((noinline)) void fold(const Instruction& in, T identity, Combine combine) {
+    const Register value = source(in.a);
+    T* totals = slot<T>(in.result);
+    const bool by_row = k.mode == MODE_ROW;
+    if (is_first_round)
+      for (int n = 0, count = by_row ? rows * WIDTH : padded_lanes(); n < count; ++n)
+        totals[n] = identity;
+    registers[number_of(in.result)] =
+        by_row ? Register{totals, WIDTH, 0} : Register{totals, 0, WIDTH};
+
+    if constexpr (std::is_same_v<T, Int>) {
+      for (int row = 0; row < rows; ++row)
+        for (int lane = 0; lane < lanes; ++lane) {
+          T& total = totals[by_row ? row * WIDTH : lane];
+          total = combine(total, value.row<T>(row)[value.step ? lane : 0]);
+        }
+    } else if (by_row) {
+      Lines lines = lines_for(value.step, rows);
+      for (int row = 0; row < rows; ++row) {
+        const Real part = fold_row(value.row<T>(row), value.step, identity, combine, lines);
+        put(totals + row * WIDTH, combine(get(totals + row * WIDTH), part));
+      }
+    } else {
+      Lines lines = lines_for(value.step, rows);
+      for (int lane = 0; lane < lanes; lane += WIDTH) {
+        Real part = splat(identity);
+        const float* column = value.row<T>(0) + (value.step ? lane : 0);
+        for (int row = 0; row < rows; ++row) {
+          lines.ask();
+          part = combine(part, get(column + row * value.row_stride));
+        }
+        put(totals + lane, combine(get(totals + lane), part));
+      }
+    }
+  }
+
+  template <class Combine>
+  __attribute__((always_inline)) Real fold_row(const float* from, int step, float identity,
+                                               Combine combine, Lines& lines) const {
+    constexpr int CHAINS = 4;  // independent sums hide the adder's latency
+    Real parts[CHAINS] = {splat(identity), splat(identity), splat(identity), splat(identity)};
+    int left = lanes;
+    for (; left >= CHAINS * WIDTH; left -= CHAINS * WIDTH)
+#pragma GCC unroll 4
+      for (int chain = 0; chain < CHAINS; ++chain, from += step) {
+        lines.ask();
+        parts[chain] = combine(parts[chain], get(from));
+      }
+    for (; left >= WIDTH; left -= WIDTH, from += step) parts[0] = combine(parts[0], get(from));
+    if (left) parts[1] = combine(parts[1], lane_numbers() < left ? get(from) : splat(identity));
+    return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+  }
+
+  template <class T, class Combine>
+  __attribute__((noinline)) void finish(const Instruction& in, Combine combine) {
+    if (k.mode != MODE_ROW) return;
+    for (int row = 0; row < rows; ++row) {
+      T *total = slot<T>(in.result) + row * WIDTH, lane[WIDTH];
+      for (int n = 0; n < WIDTH; ++n) lane[n] = total[n];
+#pragma GCC unroll 4
+      for (int half = WIDTH / 2; half; half /= 2)
+        for (int n = 0; n < half; ++n) lane[n] = combine(lane[n], lane[n + half]);
+      for (int n = 0; n < WIDTH; ++n) total[n] = lane[0];
+    }
+  }
+};
+
+Fault run(const Kernel& kernel, Int first_tile, Int end_tile) {
+  Machine machine(kernel);
+  if (!machine.has_memory()) return FAULT_MEMORY;
+  fault = FAULT_NONE;
+  for (Int tile = first_tile; tile < end_tile; ++tile) machine.run_tile(tile);
+  return fault;
+}
+
+}  // namespace
+
+#define DVM_TEXT(name) #name
+#define DVM_DEFINE(name) const CpuMachine name##_machine = {DVM_TEXT(name), link_math, run}
+#define DVM_EXPAND(name) DVM_DEFINE(name)
+DVM_EXPAND(DVM_MACHINE);

@@ -1,0 +1,76 @@
+// Moves the CPU machine's tiles between tensors and registers. Included like cpu_vector.h.
+#pragma once
+
+// These two have vector instructions of their own.
+using Float32 = Dtype<KIND_FLOAT32>;
+using Float16 = Dtype<KIND_FLOAT16>;
+
+template <class T>
+struct Grid {
+  T* data;
+  Int row_stride, lane_stride;
+  T& at(Int row, Int lane) const { return data[row * row_stride + lane * lane_stride]; }
+};
+
+template <class Dtype>
+DVM_INLINE Real get_widened(const typename Dtype::Stored* from) {
+  if constexpr (std::is_same_v<Dtype, Float16>) return get_float16(from);
+  float lanes[WIDTH];
+  for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = Dtype::widen(from[lane]);
+  return get(lanes);
+}
+
+// `to` is a register: its lanes are contiguous.
+template <class Dtype>
+void gather(Grid<const typename Dtype::Stored> from, Grid<typename Dtype::Held> to, int rows,
+            int lanes) {
+  int square_rows = 0, square_lanes = 0;
+  if constexpr (std::is_same_v<typename Dtype::Held, float>) {
+    if (from.row_stride == 1 && from.lane_stride != 1) {
+      square_rows = rows - rows % WIDTH;
+      square_lanes = lanes - lanes % WIDTH;
+      for (int lane = 0; lane < square_lanes; lane += WIDTH)
+        for (int row = 0; row < square_rows; row += WIDTH) {
+          Real square[WIDTH];
+#pragma GCC unroll 16
+          for (int n = 0; n < WIDTH; ++n) square[n] = get_widened<Dtype>(&from.at(row, lane + n));
+          transpose(square, std::make_integer_sequence<int, WIDTH>{});
+#pragma GCC unroll 16
+          for (int n = 0; n < WIDTH; ++n) put(&to.at(row + n, lane), square[n]);
+        }
+    }
+  }
+  for (int row = 0; row < rows; ++row) {
+    const auto* __restrict source = &from.at(row, 0);
+    auto* __restrict target = &to.at(row, 0);
+    int lane = row < square_rows ? square_lanes : 0;
+    if (from.lane_stride != 1) {
+      for (; lane < lanes; ++lane) target[lane] = Dtype::widen(source[lane * from.lane_stride]);
+      continue;
+    }
+    if constexpr (std::is_same_v<Dtype, Float16>)
+      for (; lane + WIDTH <= lanes; lane += WIDTH) put(target + lane, get_float16(source + lane));
+    for (; lane < lanes; ++lane) target[lane] = Dtype::widen(source[lane]);
+  }
+}
+
+// `from` may be the very memory that `to` is, when a load is stored in place.
+template <class Dtype>
+void scatter(Grid<const typename Dtype::Held> from, Grid<typename Dtype::Stored> to, int rows,
+             int lanes) {
+  for (int row = 0; row < rows; ++row) {
+    const auto* source = &from.at(row, 0);
+    auto* target = &to.at(row, 0);
+    int lane = 0;
+    if (from.lane_stride != 1 || to.lane_stride != 1) {
+      for (; lane < lanes; ++lane)
+        target[lane * to.lane_stride] = Dtype::narrow(source[lane * from.lane_stride]);
+      continue;
+    }
+    if constexpr (std::is_same_v<Dtype, Float32>)
+      for (; lane + WIDTH <= lanes; lane += WIDTH) put(target + lane, get(source + lane));
+    if constexpr (std::is_same_v<Dtype, Float16>)
+      for (; lane + WIDTH <= lanes; lane += WIDTH) put_float16(target + lane, get(source + lane));
+    for (; lane < lanes; ++lane) target[lane] = Dtype::narrow(source[lane]);
+  }
+}

@@ -1,0 +1,214 @@
+// The SIMD vector of one build of the CPU machine, with the op table's functions over it.
+// Included inside an anonymous namespace, so that builds for different processors share no code.
+#pragma once
+
+#if defined(__AVX512F__)
+constexpr int WIDTH = 16;
+constexpr const char *SLEEF_NAME = "Sleef_%sf16%s", *MVEC_NAME = "_ZGVeN16v_%sf";
+#elif defined(__AVX2__)
+constexpr int WIDTH = 8;
+constexpr const char *SLEEF_NAME = "Sleef_%sf8%s", *MVEC_NAME = "_ZGVdN8v_%sf";
+#elif defined(__aarch64__)
+constexpr int WIDTH = 4;
+constexpr const char *SLEEF_NAME = "Sleef_%sf4%s", *MVEC_NAME = nullptr;
+#else
+constexpr int WIDTH = 4;
+constexpr const char *SLEEF_NAME = "Sleef_%sf4%s", *MVEC_NAME = "_ZGVbN4v_%sf";
+#endif
+
+typedef float Real __attribute__((vector_size(4 * WIDTH)));
+typedef int Whole __attribute__((vector_size(4 * WIDTH)));
+typedef unsigned Bits __attribute__((vector_size(4 * WIDTH)));
+
+template <class To, class From>
+DVM_INLINE To bit_cast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+DVM_INLINE float as_float(unsigned bits) { return bit_cast<float>(bits); }
+DVM_INLINE Real splat(float value) { return value - Real{}; }
+DVM_INLINE void put(float* to, Real value) { __builtin_memcpy(to, &value, sizeof value); }
+
+DVM_INLINE Real get(const float* from) {
+  Real value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+DVM_INLINE Whole lane_numbers() {
+  static constexpr int NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Whole numbers;
+  __builtin_memcpy(&numbers, NUMBERS, sizeof numbers);
+  return numbers;
+}
+
+template <class Function>
+DVM_INLINE Real each_lane(Function function, Real a, Real b = Real{}) {
+  float left[WIDTH], right[WIDTH];
+  put(left, a);
+  put(right, b);
+  for (int lane = 0; lane < WIDTH; ++lane) left[lane] = function(left[lane], right[lane]);
+  return get(left);
+}
+
+// These start as the C library's scalar functions, and link_math() swaps in vector ones.
+#define DVM_UNARY_MATH(X) \
+  X(exp)                  \
+  X(expm1)                \
+  X(log)                  \
+  X(log1p)                \
+  X(sin)                  \
+  X(cos)                  \
+  X(tanh)                 \
+  X(erf)
+#define X(name)                                                                 \
+  Real (*v_##name)(Real) = [](Real a) {                                         \
+    return each_lane([](float x, float) { return __builtin_##name##f(x); }, a); \
+  };
+DVM_UNARY_MATH(X)
+#undef X
+
+Real (*vector_pow)(Real, Real) = [](Real a, Real b) {
+  return each_lane([](float x, float y) { return __builtin_powf(x, y); }, a, b);
+};
+DVM_INLINE Real v_pow(Real a, Real b) { return vector_pow(a, b); }
+
+// SLEEF's fmod is undefined for large quotients.
+DVM_INLINE Real v_fmod(Real a, Real b) {
+  return each_lane([](float x, float y) { return __builtin_fmodf(x, y); }, a, b);
+}
+
+template <class Function>
+void link_function(Function& function, void* library, const char* pattern, const char* name) {
+  if (!library || !pattern) return;
+  char symbol[64];
+  snprintf(symbol, sizeof symbol, pattern, name, "_u10");
+  if (void* found = dlsym(library, symbol)) function = reinterpret_cast<Function>(found);
+}
+
+void link_math(void* libtorch, void* libmvec) {
+#define X(name) link_function(v_##name, libtorch, SLEEF_NAME, #name);
+  DVM_UNARY_MATH(X)
+#undef X
+  link_function(vector_pow, libtorch, SLEEF_NAME, "pow");
+  // glibc's are three to five times as fast. Its exp is not: it leaves SIMD for masked scores.
+  link_function(v_tanh, libmvec, MVEC_NAME, "tanh");
+  link_function(v_erf, libmvec, MVEC_NAME, "erf");
+}
+
+#define X(name, builtin)                                                        \
+  DVM_INLINE Real v_##name(Real a) {                                            \
+    return each_lane([](float x, float) { return __builtin_##builtin(x); }, a); \
+  }
+X(sqrt, sqrtf)
+X(floor, floorf)
+X(ceil, ceilf)
+X(trunc, truncf)
+X(round, nearbyintf)
+#undef X
+
+DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
+DVM_INLINE Real v_rsqrt(Real a) { return 1.0f / v_sqrt(a); }
+DVM_INLINE Real v_quick_reciprocal(Real a) { return 1.0f / a; }
+
+template <class T>
+DVM_INLINE T v_maximum(T a, T b) {
+  return a != a ? a : a > b ? a : b;
+}
+template <class T>
+DVM_INLINE T v_minimum(T a, T b) {
+  return a != a ? a : a < b ? a : b;
+}
+
+// Out of range, C++ leaves these undefined. Eager gives what x86 does: the least integer.
+DVM_INLINE Int v_to_int32(float a) { return __builtin_fabsf(a) < 0x1p31f ? int(a) : INT32_MIN; }
+DVM_INLINE Int v_to_int64(float a) { return __builtin_fabsf(a) < 0x1p63f ? Int(a) : INT64_MIN; }
+
+// To nearest even; the result is in the high half.
+template <class Float, class Unsigned>
+DVM_INLINE Unsigned bfloat16_bits(Float value) {
+  const Unsigned bits = bit_cast<Unsigned>(value);
+  return (value != value ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u;
+}
+
+DVM_INLINE float from_bfloat16(unsigned short bits) { return as_float(unsigned(bits) << 16); }
+DVM_INLINE unsigned short to_bfloat16(float value) {
+  return bfloat16_bits<float, unsigned>(value) >> 16;
+}
+
+DVM_INLINE float from_float16(unsigned short half) {
+  const unsigned magnitude = unsigned(half & 0x7fff) << 13, sign = unsigned(half & 0x8000) << 16;
+  const bool finite = (half & 0x7c00) != 0x7c00;
+  const unsigned scaled = bit_cast<unsigned>(as_float(magnitude) * 0x1p112f);
+  return as_float(sign | (finite ? scaled : magnitude | 0x7f800000u));
+}
+
+DVM_INLINE unsigned short to_float16(float value) {
+  const unsigned bits = bit_cast<unsigned>(value), magnitude = bits & 0x7fffffffu;
+  const unsigned sign = bits >> 16 & 0x8000u;
+  if (magnitude >= 0x47800000u) return sign | (magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u);
+  // Adding one half lines a subnormal result up with the low bits, and rounds it.
+  if (magnitude < 0x38800000u)
+    return sign | (bit_cast<unsigned>(as_float(magnitude) + 0.5f) & 0x7ffu);
+  return sign | (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+}
+
+DVM_INLINE Real get_float16(const unsigned short* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+#else
+  return Real{from_float16(from[0]), from_float16(from[1]), from_float16(from[2]),
+              from_float16(from[3])};
+#endif
+}
+
+DVM_INLINE void put_float16(unsigned short* to, Real value) {
+#if defined(__AVX512F__)
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, 0));
+#elif defined(__AVX2__)
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, 0));
+#else
+  for (int lane = 0; lane < WIDTH; ++lane) to[lane] = to_float16(value[lane]);
+#endif
+}
+
+#include "dtypes.h"
+
+template <int Kind>
+DVM_INLINE Real v_round(Real a) {
+  if constexpr (Kind == KIND_BFLOAT16) return Real(bfloat16_bits<Real, Bits>(a));
+  if constexpr (Kind == KIND_FLOAT16) {
+    unsigned short halves[WIDTH];
+    put_float16(halves, a);
+    return get_float16(halves);
+  }
+  return each_lane([](float x, float) { return wrap<Kind>(x); }, a);
+}
+
+// Transposes WIDTH vectors: each round interleaves the first half of them with the second.
+template <int... Lane>
+DVM_INLINE void transpose(Real (&rows)[WIDTH], std::integer_sequence<int, Lane...>) {
+#pragma GCC unroll 4
+  for (int round = 1; round < WIDTH; round *= 2) {
+    Real mixed[WIDTH];
+#pragma GCC unroll 8
+    for (int row = 0; row < WIDTH / 2; ++row) {
+      const Real a = rows[row], b = rows[row + WIDTH / 2];
+#ifdef __clang__
+      mixed[2 * row] = __builtin_shufflevector(a, b, (Lane / 2 + Lane % 2 * WIDTH)...);
+      mixed[2 * row + 1] =
+          __builtin_shufflevector(a, b, ((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...);
+#else
+      mixed[2 * row] = __builtin_shuffle(a, b, Bits{(Lane / 2 + Lane % 2 * WIDTH)...});
+      mixed[2 * row + 1] =
+          __builtin_shuffle(a, b, Bits{((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...});
+#endif
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < WIDTH; ++row) rows[row] = mixed[row];
+  }
+}

@@ -1,0 +1,197 @@
+// The op table's functions for the CUDA machine. NVRTC compiles this, with no headers.
+#pragma once
+#include "bytecode.h"
+
+using Real = float;
+
+#define DVM_MEMBER __device__ __forceinline__
+#define FOR_EACH(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
+#define FOR_EACH_ROLLED(n, count) \
+  DVM_ROLLED                      \
+  for (int n = 0; n < (count); ++n)
+
+// The interpreter keeps its slow paths short. A specialized build must see through all of them.
+#ifdef DVM_STEPS
+constexpr bool IS_SPECIALIZED = true;
+#define DVM_ROLLED _Pragma("unroll")
+#define DVM_OUTLINED DVM_INLINE
+#else
+constexpr bool IS_SPECIALIZED = false;
+constexpr int DVM_THREADS = 1024;
+constexpr bool DVM_WHOLE_TILES = false, DVM_WHOLE_RUNS = false;
+#define DVM_ROLLED _Pragma("unroll 1")
+#define DVM_OUTLINED __device__ __noinline__
+#endif
+
+DVM_INLINE float as_float(unsigned bits) { return __uint_as_float(bits); }
+
+#define X(name, function) \
+  DVM_INLINE float v_##name(float a) { return function(a); }
+X(exp, expf)
+X(log, logf)
+X(tanh, tanhf)
+X(rsqrt, rsqrtf)
+X(sqrt, sqrtf)
+X(floor, floorf)
+X(ceil, ceilf)
+X(trunc, truncf)
+X(round, rintf)
+X(abs, fabsf)
+X(sin, sinf)
+X(cos, cosf)
+X(log1p, log1pf)
+#undef X
+
+// The coefficients are from the highest power down.
+template <class... Rest>
+DVM_INLINE float polynomial(float x, float sum, Rest... rest) {
+  return ((sum = fmaf(sum, x, rest)), ...);
+}
+
+// These two are our own, since NVRTC's give other bits from one version to the next, and a shipped
+// interpreter must agree with the builds of the installed NVRTC. Both are within 3 ulp.
+DVM_INLINE float v_erf(float a) {
+  // Minimax fits: of erf(a) / a - 1 up to 1, and of log2(erfc(a)) / a from there on.
+  const float near = polynomial(a * a, 7.85381e-05f, -0.000801018f, 0.0051883264f, -0.026853811f,
+                                0.112835854f, -0.37612626f, 0.12837917f);
+  const float size = fabsf(a);
+  float rest = size * polynomial(size, -2.0389982e-05f, 0.0005082993f, -0.0054312204f, 0.034661405f,
+                                 -0.15371777f, -0.91605127f, -1.6283658f);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(rest));
+  return size > 1.0f ? copysignf(1.0f - rest, a) : fmaf(near, a, a);
+}
+
+DVM_INLINE float v_expm1(float a) {
+  const float series = polynomial(a, 1.0f / 3628800, 1.0f / 362880, 1.0f / 40320, 1.0f / 5040,
+                                  1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f);
+  return fabsf(a) < 1.0f ? copysignf(fmaf(series * a, a, a), a) : expf(a) - 1.0f;
+}
+
+DVM_INLINE float v_pow(float a, float b) { return powf(a, b); }
+__device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
+
+DVM_INLINE float v_quick_reciprocal(float a) { return __fdividef(1.0f, a); }
+
+#if __CUDA_ARCH__ >= 800
+#define X(name, instruction, symbol)                            \
+  DVM_INLINE float v_##name(float a, float b) {                 \
+    asm(instruction ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
+    return a;                                                   \
+  }
+#else
+#define X(name, instruction, symbol) \
+  DVM_INLINE float v_##name(float a, float b) { return a != a || a symbol b ? a : b; }
+#endif
+X(maximum, "max", >)
+X(minimum, "min", <)
+#undef X
+
+DVM_INLINE Int v_to_int32(float a) { return int(a); }
+DVM_INLINE Int v_to_int64(float a) { return Int(a); }
+
+// 16-bit values travel in pairs, the first in the low half.
+DVM_INLINE unsigned pack_bfloat16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto rounded = [](float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+DVM_INLINE unsigned pack_float16(float low, float high) {
+  unsigned pair;
+  asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+  return pair;
+}
+
+DVM_INLINE float from_float16(unsigned bits) {
+  float value;
+  asm("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }"
+      : "=f"(value)
+      : "h"((unsigned short)bits));
+  return value;
+}
+
+DVM_INLINE float from_bfloat16(unsigned bits) { return as_float(bits << 16); }
+DVM_INLINE unsigned to_bfloat16(float value) { return pack_bfloat16(value, 0.0f); }
+DVM_INLINE unsigned to_float16(float value) { return pack_float16(value, 0.0f); }
+
+#include "dtypes.h"
+
+template <int Kind>
+DVM_INLINE float v_round(float a) {
+  if constexpr (Kind == KIND_BFLOAT16) return as_float(pack_bfloat16(0.0f, a));
+  else return wrap<Kind>(a);
+}
+
+// The nth element in four bytes of a tensor.
+template <int Kind>
+DVM_INLINE float unpack(unsigned word, int n) {
+  using Stored = typename Dtype<Kind>::Stored;
+  if constexpr (Kind == KIND_FLOAT32) return as_float(word);
+  else if constexpr (Kind == KIND_BFLOAT16) return as_float(n ? word & 0xffff0000u : word << 16);
+  else return Dtype<Kind>::widen(Stored(word >> n * 8 * sizeof(Stored)));
+}
+
+// Four bytes of a tensor, from as many values as they hold.
+template <int Kind>
+DVM_INLINE unsigned pack(const float* values) {
+  if constexpr (Kind == KIND_FLOAT32) {
+    return __float_as_uint(values[0]);
+  } else if constexpr (Kind == KIND_BFLOAT16) {
+    return pack_bfloat16(values[0], values[1]);
+  } else if constexpr (Kind == KIND_FLOAT16) {
+    return pack_float16(values[0], values[1]);
+  } else {
+    constexpr int BITS = 8 * item_size(Kind);
+    unsigned word = 0;
+    FOR_EACH(n, 32 / BITS)
+      word |= (Dtype<Kind>::narrow(values[n]) & ((1u << BITS) - 1)) << n * BITS;
+    return word;
+  }
+}
+
+// As in eager on CUDA: the first gives an arbitrary value, and the second is a device assertion.
+DVM_INLINE Int division_by_zero() { return -1; }
+DVM_INLINE Int index_out_of_bounds() { return __trap(), 0; }
+
+#include "functions.h"
+
+DVM_INLINE Int to_word(float value) { return __float_as_uint(value); }
+DVM_INLINE Int to_word(Int value) { return value; }
+
+// Any elementwise op, on one element. Narrow values and all integers go through here.
+DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {
+  switch (opcode) {
+#define X(OPCODE, arity, In, Out, expression)                                               \
+  case OPCODE: {                                                                            \
+    const In a = from_word<In>(first), b = from_word<In>(second), c = from_word<In>(third); \
+    return to_word(Out(expression));                                                        \
+  }
+    DVM_FLOAT_OPS(X)
+    DVM_INT_OPS(X)
+#undef X
+  }
+  not_in_table();
+}
+
+DVM_INLINE Int read_word(const char* from, int kind) {
+  return with_dtype(kind, [&](auto dtype) {
+    return to_word(dtype.widen(*reinterpret_cast<const typename decltype(dtype)::Stored*>(from)));
+  });
+}
+
+DVM_INLINE void write_word(char* to, int kind, Int word) {
+  with_dtype(kind, [&](auto dtype) {
+    using Row = decltype(dtype);
+    *reinterpret_cast<typename Row::Stored*>(to) = Row::narrow(from_word<typename Row::Held>(word));
+  });
+}

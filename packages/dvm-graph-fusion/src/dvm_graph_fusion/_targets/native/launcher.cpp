@@ -1,0 +1,392 @@
+// The launch path: finds the plan for a call's shapes, allocates, and runs the kernels.
+// It looks torch's stable C functions up at run time, so one build serves every supported torch.
+#include "cuda_queue.h"
+
+#include <cstring>
+#include <string_view>
+#include <type_traits>
+#include <unordered_map>
+
+namespace {
+
+constexpr size_t MAX_PLANS = 128;
+
+PyObject *tensor_type, *parameter_type, *reinterpret_tensor, *cdata_name;
+
+TensorHandle handle_of(PyObject* tensor) {
+  PyObject* address = checked(PyObject_GetAttr(tensor, cdata_name));
+  const TensorHandle handle{PyLong_AsVoidPtr(address)};
+  Py_DECREF(address);
+  return handle;
+}
+
+template <class T>
+void set_constant(Int& word, PyObject* number) {
+  T value;
+  if constexpr (std::is_integral_v<T>) value = PyLong_AsLongLong(number);
+  else value = PyFloat_AsDouble(number);
+  if (value == -1 && PyErr_Occurred()) throw PythonError{};
+  std::memcpy(&word, &value, sizeof value);
+}
+
+struct Allocation {
+  size_t buffer;
+  Object arguments;  // for the allocator, or for reinterpret_tensor; null reuses the donor as it is
+  Int donor, bytes;
+};
+
+struct Launch {
+  Kernel kernel;
+  void* cuda_function;
+  mutable HotBuild own_build;
+};
+
+// One launch; or several small ones for CUDA, none of which depends on another.
+using Stack = std::vector<Launch>;
+
+struct Plan {
+  size_t buffer_count = 0;
+  std::vector<Allocation> allocations;
+  std::vector<Stack> stacks;
+  std::vector<size_t> outputs;
+  mutable HotBuild stack_machine;
+};
+
+struct KeyHash {
+  size_t operator()(const std::vector<Int>& key) const {
+    return std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(key.data()), 8 * key.size()});
+  }
+};
+
+// A call's arguments and allocations, by buffer number.
+struct Buffers {
+  std::vector<PyObject*> objects;
+  std::vector<char*> pointers;
+  ~Buffers() {
+    for (PyObject* object : objects) Py_XDECREF(object);
+  }
+};
+
+class Launcher {
+ public:
+  std::string kinds;  // one letter for each argument: tensor, symbol or number
+  Object make_plan, fall_back, allocate, current_stream, specialize;
+  void* cuda_context = nullptr;
+  std::unordered_map<std::vector<Int>, std::shared_ptr<const Plan>, KeyHash> plans;
+
+  PyObject* call(PyObject* args) {
+    if (size_t(PyTuple_Size(args)) != kinds.size())
+      fail(PyExc_TypeError, "the region takes " + std::to_string(kinds.size()) + " arguments");
+    Buffers buffers;
+    std::vector<Int> key;
+    std::shared_ptr<const Plan> plan;
+    if (describe(args, key, buffers)) plan = find_plan(args, key);
+    if (!plan) return PyObject_Call(fall_back.get(), args, nullptr);
+
+    const CudaContextGuard context(cuda_context);
+    allocate_buffers(*plan, args, buffers);
+    if (cuda_context) run_plan_on_cuda(*plan, args, buffers);
+    else run_plan_on_cpu(*plan, args, buffers);
+
+    PyObject* outputs = checked(PyTuple_New(plan->outputs.size()));
+    for (size_t n = 0; n < plan->outputs.size(); ++n) {
+      const size_t buffer = plan->outputs[n];
+      PyObject* output =
+          buffer < kinds.size() ? PyTuple_GetItem(args, buffer) : buffers.objects[buffer];
+      PyTuple_SetItem(outputs, n, Py_NewRef(output));
+    }
+    return outputs;
+  }
+
+ private:
+  // Returns false for a tensor that has no plain memory.
+  bool describe(PyObject* args, std::vector<Int>& key, Buffers& buffers) const {
+    key.reserve(12 * kinds.size());
+    buffers.pointers.reserve(kinds.size() + 16);
+    buffers.pointers.resize(kinds.size());
+    for (size_t n = 0; n < kinds.size(); ++n) {
+      PyObject* arg = PyTuple_GetItem(args, n);
+      if (kinds[n] == 's') key.push_back(as_int(arg));
+      if (kinds[n] != 't') continue;
+      PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(arg));
+      if (type != tensor_type && type != parameter_type) return false;
+      const TensorHandle tensor = handle_of(arg);
+      if (!(buffers.pointers[n] = tensor.data())) return false;
+      tensor.append_layout(key);
+    }
+    return true;
+  }
+
+  std::shared_ptr<const Plan> find_plan(PyObject* args, const std::vector<Int>& key) {
+    if (const auto found = plans.find(key); found != plans.end()) return found->second;
+    const Object made = own(PyObject_Call(make_plan.get(), args, nullptr));
+    const auto plan = made.get() == Py_None ? nullptr : read_plan(made.get(), args);
+    // Held by value here, so that eviction cannot free a plan that another thread is running.
+    if (plans.size() >= MAX_PLANS)
+      plans.erase(std::next(plans.begin(), KeyHash()(key) % MAX_PLANS));
+    return plans[key] = plan;
+  }
+
+  // See MachineRunner._make_plan for the layout.
+  std::shared_ptr<const Plan> read_plan(PyObject* made, PyObject* args) const {
+    PyObject *allocations, *stacks, *outputs;
+    if (!PyArg_ParseTuple(made, "O!O!O!", &PyList_Type, &allocations, &PyList_Type, &stacks,
+                          &PyTuple_Type, &outputs))
+      throw PythonError{};
+    auto plan = std::make_shared<Plan>();
+    std::vector<Int> extents(kinds.size());
+    for (size_t n = 0; n < kinds.size(); ++n)
+      if (kinds[n] == 't') extents[n] = handle_of(PyTuple_GetItem(args, n)).extent();
+
+    for (Py_ssize_t n = 0; n < PyList_Size(allocations); ++n) {
+      Int buffer, donor, bytes;
+      PyObject* arguments;
+      if (!PyArg_ParseTuple(PyList_GetItem(allocations, n), "LLLO", &buffer, &donor, &bytes,
+                            &arguments))
+        throw PythonError{};
+      const bool has_donor = donor >= 0 && donor < Int(kinds.size()) && bytes <= extents[donor];
+      if (buffer < Int(kinds.size()) || buffer > 1 << 20 || !(has_donor || donor == -1) ||
+          !(PyTuple_Check(arguments) || (has_donor && arguments == Py_None)))
+        fail(PyExc_ValueError, "malformed plan: a bad allocation");
+      if (Int(extents.size()) <= buffer) extents.resize(buffer + 1);
+      extents[buffer] = bytes;
+      plan->allocations.push_back(
+          {size_t(buffer), arguments == Py_None ? nullptr : borrow(arguments), donor, bytes});
+    }
+    plan->buffer_count = extents.size();
+
+    plan->stacks.resize(PyList_Size(stacks));
+    for (size_t n = 0; n < plan->stacks.size(); ++n)
+      read_stack(PyList_GetItem(stacks, n), extents, plan->stacks[n]);
+
+    for (Py_ssize_t n = 0; n < PyTuple_Size(outputs); ++n) {
+      const size_t buffer = as_int(PyTuple_GetItem(outputs, n));
+      if (buffer >= extents.size() || extents[buffer] <= 0)
+        fail(PyExc_ValueError, "malformed plan: an output has no buffer");
+      plan->outputs.push_back(buffer);
+    }
+    return plan;
+  }
+
+  void read_stack(PyObject* launches, const std::vector<Int>& extents, Stack& stack) const {
+    if (!PyList_Check(launches)) fail(PyExc_ValueError, "malformed plan: a stack is not a list");
+    stack.resize(PyList_Size(launches));
+    for (size_t n = 0; n < stack.size(); ++n) {
+      read_launch(PyList_GetItem(launches, n), extents, stack[n]);
+      if (cuda_context && stack.size() > 1 && !can_stack(stack[n].kernel))
+        fail(PyExc_ValueError, "malformed plan: a kernel is too large for a stack");
+    }
+  }
+
+  void read_launch(PyObject* described, const std::vector<Int>& extents, Launch& launch) const {
+    const char* bytes;
+    Py_ssize_t size;
+    unsigned long long function;
+    if (!PyArg_ParseTuple(described, "y#K", &bytes, &size, &function)) throw PythonError{};
+    if (size != sizeof(Kernel))
+      fail(PyExc_ValueError, "malformed bytecode: wrong length; was the extension rebuilt?");
+    std::memcpy(&launch.kernel, bytes, size);
+    launch.cuda_function = reinterpret_cast<void*>(function);
+    const std::string problem = prepare(launch.kernel, cuda_context, extents);
+    if (!problem.empty()) fail(PyExc_ValueError, "malformed bytecode: " + problem);
+    for (int n = 0; n < launch.kernel.constant_count; ++n) {
+      const int argument = launch.kernel.constant_arguments[n];
+      if (argument >= 0 && (size_t(argument) >= kinds.size() || kinds[argument] != 'n'))
+        fail(PyExc_ValueError, "malformed bytecode: a constant has no argument");
+    }
+  }
+
+  void allocate_buffers(const Plan& plan, PyObject* args, Buffers& buffers) const {
+    buffers.objects.resize(plan.buffer_count);
+    buffers.pointers.resize(plan.buffer_count);
+    for (const auto& [buffer, arguments, donor, bytes] : plan.allocations) {
+      PyObject*& tensor = buffers.objects[buffer];
+      if (donor < 0) {
+        tensor = checked(PyObject_Call(allocate.get(), arguments.get(), nullptr));
+        buffers.pointers[buffer] = handle_of(tensor).data();
+        if (!cuda_context) prefer_huge_pages(buffers.pointers[buffer], bytes);
+        continue;
+      }
+      PyObject* memory = PyTuple_GetItem(args, donor);
+      tensor = !arguments ? Py_NewRef(memory)
+                          : checked(PyObject_CallFunctionObjArgs(
+                                reinterpret_tensor, memory, PyTuple_GetItem(arguments.get(), 0),
+                                PyTuple_GetItem(arguments.get(), 1), nullptr));
+      buffers.pointers[buffer] = buffers.pointers[donor];
+    }
+  }
+
+  // The kernel with this call's addresses and numbers.
+  static Kernel bound(const Launch& launch, PyObject* args, const Buffers& buffers) {
+    Kernel kernel = launch.kernel;
+    for (int n = 0; n < kernel.operand_count; ++n) {
+      Operand& operand = kernel.operands[n];
+      if (operand.kind != KIND_POSITION)
+        operand.address =
+            Int(buffers.pointers[operand.buffer] + operand.address * item_size(operand.kind));
+    }
+    for (int n = 0; n < kernel.constant_count; ++n) {
+      if (kernel.constant_arguments[n] < 0) continue;
+      PyObject* number = PyTuple_GetItem(args, kernel.constant_arguments[n]);
+      switch (Type(kernel.constant_types[n])) {
+#define X(NAME, T) \
+  case TYPE_##NAME: set_constant<T>(kernel.constants[n], number); break;
+        DVM_TYPES(X)
+#undef X
+      }
+    }
+    return kernel;
+  }
+
+  static void run_plan_on_cpu(const Plan& plan, PyObject* args, const Buffers& buffers) {
+    for (const Stack& stack : plan.stacks) {
+      for (const Launch& launch : stack) {
+        const Kernel kernel = bound(launch, args, buffers);
+        Fault status;
+        Py_BEGIN_ALLOW_THREADS
+        status = run_on_cpu(kernel);
+        Py_END_ALLOW_THREADS
+        if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
+        if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
+        if (status) fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
+      }
+    }
+  }
+
+  void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers) const {
+    void* stream = PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get());
+    CudaQueue queue(specialize.get(), stream);
+    for (const Stack& stack : plan.stacks) {
+      const bool together = stack.size() > 1 && queue.has_stack_machine(plan.stack_machine);
+      for (const Launch& launch : stack) {
+        const Kernel kernel = bound(launch, args, buffers);
+        if (!together || !queue.stack(kernel, plan.stack_machine))
+          queue.launch(kernel, launch.cuda_function, launch.own_build);
+      }
+      queue.flush(plan.stack_machine);
+    }
+  }
+};
+
+struct LauncherObject {
+  PyObject_HEAD
+  Launcher* launcher;
+};
+
+Launcher*& launcher_of(PyObject* self) { return reinterpret_cast<LauncherObject*>(self)->launcher; }
+
+PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject*) {
+  return guarded([&] {
+    const char* kinds;
+    PyObject *make_plan, *fall_back, *allocate, *current_stream = Py_None, *specialize = Py_None;
+    unsigned long long context = 0;
+    if (!PyArg_ParseTuple(args, "sOOO|OKO", &kinds, &make_plan, &fall_back, &allocate,
+                          &current_stream, &context, &specialize))
+      throw PythonError{};
+    if (context) link_cuda();
+    std::unique_ptr<Launcher> launcher(new Launcher{kinds,
+                                                    borrow(make_plan),
+                                                    borrow(fall_back),
+                                                    borrow(allocate),
+                                                    borrow(current_stream),
+                                                    borrow(specialize),
+                                                    reinterpret_cast<void*>(context),
+                                                    {}});
+    PyObject* self = checked(PyType_GenericAlloc(type, 0));
+    launcher_of(self) = launcher.release();
+    return self;
+  });
+}
+
+void launcher_free(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  delete launcher_of(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+PyObject* launcher_call(PyObject* self, PyObject* args, PyObject*) {
+  return guarded([&] { return launcher_of(self)->call(args); });
+}
+
+PyObject* launcher_plan_count(PyObject* self, PyObject*) {
+  return PyLong_FromSize_t(launcher_of(self)->plans.size());
+}
+
+PyObject* link_libraries(PyObject*, PyObject* args) {
+  return guarded([&] {
+    const char* libtorch;
+    PyObject* probe;
+    if (!PyArg_ParseTuple(args, "sOOOO", &libtorch, &tensor_type, &parameter_type,
+                          &reinterpret_tensor, &probe))
+      throw PythonError{};
+    for (PyObject* kept : {tensor_type, parameter_type, reinterpret_tensor}) Py_INCREF(kept);
+    link_torch(libtorch);
+    return PyLong_FromVoidPtr(handle_of(probe).data());
+  });
+}
+
+PyObject* select_machine(PyObject*, PyObject* name) {
+  const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
+  return text ? PyBool_FromLong(select_cpu_machine(text)) : nullptr;
+}
+
+PyObject* verify(PyObject*, PyObject* args) {
+  return guarded([&] {
+    const char* bytes;
+    Py_ssize_t size;
+    int for_cuda;
+    PyObject* lengths;
+    if (!PyArg_ParseTuple(args, "y#pO!", &bytes, &size, &for_cuda, &PyList_Type, &lengths))
+      throw PythonError{};
+    if (size != sizeof(Kernel)) fail(PyExc_ValueError, "malformed bytecode: wrong length");
+    std::vector<Int> extents;
+    for (Py_ssize_t n = 0; n < PyList_Size(lengths); ++n)
+      extents.push_back(as_int(PyList_GetItem(lengths, n)));
+    Kernel kernel;
+    std::memcpy(&kernel, bytes, size);
+    const std::string problem = prepare(kernel, for_cuda, extents);
+    if (!problem.empty()) fail(PyExc_ValueError, "malformed bytecode: " + problem);
+    CudaKernel decoded;
+    const std::string text =
+        for_cuda ? specialization(decoded, decode_for_cuda(kernel, decoded)) : "";
+    return PyUnicode_FromString(text.c_str());
+  });
+}
+
+PyMethodDef launcher_methods[] = {
+    {"plan_count", launcher_plan_count, METH_NOARGS, "How many plans are cached."}, {}};
+
+PyType_Slot launcher_slots[] = {{Py_tp_new, reinterpret_cast<void*>(launcher_new)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(launcher_free)},
+                                {Py_tp_call, reinterpret_cast<void*>(launcher_call)},
+                                {Py_tp_methods, launcher_methods},
+                                {}};
+
+PyType_Spec launcher_spec = {"dvm_graph_fusion._targets._native.Launcher", sizeof(LauncherObject),
+                             0, Py_TPFLAGS_DEFAULT, launcher_slots};
+
+PyMethodDef functions[] = {
+    {"link", link_libraries, METH_VARARGS,
+     "Finds torch's functions. Returns the probe tensor's address."},
+    {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
+    {"verify", verify, METH_VARARGS,
+     "Checks bytecode. For CUDA, returns what would specialize it."},
+    {}};
+
+PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() {
+  return guarded([] {
+    const Object module = own(PyModule_Create(&module_definition));
+    cdata_name = checked(PyUnicode_InternFromString("_cdata"));
+    if (PyModule_AddObjectRef(module.get(), "Launcher",
+                              own(PyType_FromSpec(&launcher_spec)).get()) ||
+        PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS))
+      throw PythonError{};
+    return Py_NewRef(module.get());
+  });
+}

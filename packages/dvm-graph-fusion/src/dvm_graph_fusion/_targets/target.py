@@ -1,0 +1,72 @@
+"""All that the layers above know of a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .._ir.dtypes import DType
+from .._ir.errors import DeclinedError
+from .._ir.program import Program, Value
+from .._ir.sizes import Shape
+
+
+class Runner(Protocol):
+    """Runs one program on one device."""
+
+    last_arguments: list[Any] | None
+    """The ``example_of`` the last call with new shapes."""
+
+    def callable(self) -> Callable[..., tuple[torch.Tensor, ...]]: ...
+
+    def disassemble(self) -> list[str]: ...
+
+
+class Candidate(NamedTuple):
+    """One op, lowered alone, that a target is asked to accept."""
+
+    values: Sequence[Value]
+    product_strides: Mapping[int, Shape]
+    """Of the values that are operands of a matrix product."""
+    result_dtypes: Sequence[DType]
+
+
+@dataclass(frozen=True)
+class EagerKernels:
+    """Where PyTorch's own kernels differ between devices. The rules follow them."""
+
+    takes_abs_of_bool: bool = False
+    distributes_softmax_backward: bool = False
+    """It is ``dy y - y sum`` and not ``(dy - sum) y``, which differ where there is an infinity."""
+    has_matmul: bool = False
+    """``@`` has a kernel of its own, so it is not traced into mm or bmm."""
+
+
+class Target:
+    eager = EagerKernels()
+    stacked_points = 0
+    """Unrelated kernels of up to so many points cost less than their launches, so share one."""
+    tensor_core_dtypes: tuple[torch.dtype, ...] = ()
+    """Convolutions in these are faster channels-last."""
+    has_plain_strides = False
+    """Whether shape, strides and offset are all that there is to a view."""
+    has_cuda_graphs = False
+    multiplies_in_kernels = False
+    """Products run inside its kernels, which take only a row as a bias. Others call BLAS first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def check_available(self) -> None:
+        """Raises ``DeclinedError``, which says what is missing."""
+        raise DeclinedError(f"no machine for {self.device.type} tensors")
+
+    def check(self, candidate: Candidate) -> None:
+        """Raises ``DeclinedError`` for what it cannot run. The machines run every program."""
+
+    def prefetch(self) -> None:
+        """Start any slow set-up in the background."""
+
+    def runner(self, program: Program) -> Runner:
+        raise DeclinedError(f"no machine for {self.device.type} tensors")

@@ -128,6 +128,8 @@ DEEPSEEK = {
     "num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 64,
     "num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 16384,
 }  # fmt: skip
+# Left alone, T5's attention depends on the version of transformers.
+T5 = {"decoder_start_token_id": 0, "attn_implementation": "eager"}
 STEPS = {
     "plain inference": Step("plain", "inference", 32, 2048),
     "plain inference, autocast": Step("plain", "inference", 32, 2048, FP32, autocast=BF16),
@@ -152,9 +154,7 @@ STEPS = {
         "GPT2LMHeadModel", "adamw", 2, 1024, FP32, autocast=BF16
     ),
     "BERT backward, dropout, padded": Step("BertForMaskedLM", "backward", 16, 512, padded=True),
-    "T5 backward, dropout": Step(
-        "T5ForConditionalGeneration", "backward", 16, 512, config={"decoder_start_token_id": 0}
-    ),
+    "T5 backward, dropout": Step("T5ForConditionalGeneration", "backward", 16, 512, config=T5),
     "Mixtral inference": Step("MixtralForCausalLM", "inference", 16, 2048, config=MIXTRAL),
     "Mixtral backward": Step("MixtralForCausalLM", "backward", 4, 1024, config=MIXTRAL),
     "Mixtral backward, looped experts": Step(

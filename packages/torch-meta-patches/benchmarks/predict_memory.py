@@ -1,15 +1,15 @@
-"""Print predicted and recorded GPU peaks: ``python predict_memory.py [RECORDING]``."""
+"""Print the peaks that were recorded on a GPU beside those that are predicted."""
 
 import json
-import sys
 import warnings
 from pathlib import Path
 
+from command import answer, flags
 from cuda_cases import STEPS
 
 import torch_meta_patches
 
-RECORDING = Path(__file__).parent.parent / "tests" / "data" / "h200.json"
+DATA = Path(__file__).parent.parent / "tests" / "data"
 
 
 def predicted_peak(name: str) -> int:
@@ -22,12 +22,26 @@ def predicted_peak(name: str) -> int:
     return measurement.peak_bytes
 
 
-def main() -> None:
-    recording = json.loads(Path(sys.argv[1] if len(sys.argv) > 1 else RECORDING).read_text())
-    print("| Step | Real (MiB) | Predicted (MiB) | Error |\n|---|--:|--:|--:|")
-    for name, real in recording["peaks"].items():
-        peak = predicted_peak(name)
+def recorded_commands(name: str) -> dict[str, dict]:
+    return json.loads((DATA / f"commands_{name}.json").read_text())["steps"]
+
+
+def commands_peak(step: dict) -> int:
+    return answer(step["config"], *flags(step["options"]))["peak_bytes"]
+
+
+def print_table(rows: list[tuple[str, int, int]]) -> None:
+    print("\n| Step | Real (MiB) | Predicted (MiB) | Error |\n|---|--:|--:|--:|")
+    for name, real, peak in rows:
         print(f"| {name} | {real / 2**20:.0f} | {peak / 2**20:.0f} | {peak / real - 1:+.1%} |")
+
+
+def main() -> None:
+    for recording in ("held_out", "seen"):
+        steps = recorded_commands(recording).items()
+        print_table([(name, step["peak_bytes"], commands_peak(step)) for name, step in steps])
+    peaks = json.loads((DATA / "h200.json").read_text())["peaks"]
+    print_table([(name, real, predicted_peak(name)) for name, real in peaks.items()])
 
 
 if __name__ == "__main__":

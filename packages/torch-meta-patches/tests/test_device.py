@@ -5,6 +5,8 @@ from cuda_cases import attention_calls, dtype_calls, outcome
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_meta_patches import behave_like_device, enable, patch_masked_scatter, report
+from torch_meta_patches._compat import AttentionRules
+from torch_meta_patches._device import attention
 from torch_meta_patches._device.attention import Attention, choose_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
@@ -28,7 +30,9 @@ def test_attention_kernels_are_the_cpus():
     assert _our_choices("cpu") == _real_choices("cpu")
 
 
-def test_attention_kernels_are_those_recorded_on_a_gpu(recording):
+def test_attention_kernels_are_those_recorded_on_a_gpu(recording, monkeypatch):
+    """The recording is of torch 2.11."""
+    monkeypatch.setattr(attention, "attention_rules", lambda: AttentionRules(False, False, False))
     assert "".join(map(str, _our_choices("cuda"))) == recording["attention"]
 
 
@@ -40,6 +44,62 @@ def test_attention_gives_the_right_shapes_and_gradients(like):
             assert output.shape == (*query.shape[:3], value.shape[3])
             grads = torch.autograd.grad(output.sum(), (query, key, value))
             assert [g.shape for g in grads] == [query.shape, key.shape, value.shape]
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(4, 16, 8)] * 3,
+        [(4, 16, 8), (1, 16, 8), (1, 16, 8)],
+        [(2, 4, 16, 8), (2, 1, 16, 8), (2, 1, 16, 8)],
+        [(2, 4, 16, 8), (2, 1, 16, 8), (2, 4, 16, 8)],
+    ],
+)
+@pytest.mark.parametrize("mask", [None, (16, 16), (1, 16, 16)])
+def test_attention_follows_the_installed_torch(shapes, mask):
+    def arguments(device):
+        inputs = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
+        return [*inputs, mask and torch.ones(mask, device=device)]
+
+    is_fused = torch._fused_sdp_choice(*arguments("cpu")) != SDPBackend.MATH.value
+    assert (choose_kernel("cpu", Attention(*arguments("meta"))) is not None) == is_fused
+    for like in ("cpu", "cuda"):
+        with behave_like_device(like):
+            output = F.scaled_dot_product_attention(*(inputs := arguments("meta")))
+            gradients = torch.autograd.grad(output.sum(), inputs[:3])
+        assert [each.shape for each in (output, *gradients)] == [shapes[0], *shapes]
+
+
+def test_the_efficient_kernel_takes_grouped_heads_from_torch_2_14():
+    key = ones(1, 2, 16, 8)
+    kernel = choose_kernel("cuda", Attention(ones(1, 4, 16, 8), key, key, enable_gqa=True))
+    assert (kernel is not None) == (torch.__version__ >= "2.14")
+
+
+CONVOLUTIONS = [
+    *[{}, {"groups": 2, "weight": (6, 2, 3, 3)}, {"groups": 2}, {"groups": 0}],
+    *[{"groups": 4, "weight": (6, 1, 3, 3)}, {"weight": (6, 3, 3, 3)}, {"weight": (6, 4, 9, 9)}],
+    *[{"bias": (6,)}, {"bias": (5,)}, {"stride": 0}, {"padding": -1}, {"dilation": 0}],
+    *[{"dilation": 4}, {"image": (0, 4, 8, 8)}, {"image": (2, 4, 0, 8)}],
+    *[{"weight": (4, 6, 3, 3), "output_padding": n, "stride": 2} for n in (1, 2)],
+    *[{"weight": (5, 6, 3, 3), "output_padding": 0}],
+]
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS, ids=str)
+def test_convolutions_are_accepted_and_refused_as_on_the_cpu(patched, case):
+    def result(device):
+        options = {"image": (2, 4, 8, 8), "weight": (6, 4, 3, 3)} | case
+        shapes = [options.pop(name) for name in ("image", "weight", "bias") if name in options]
+        convolve = F.conv_transpose2d if "output_padding" in case else F.conv2d
+        try:
+            return convolve(
+                *(torch.ones(shape, device=device) for shape in shapes), **options
+            ).shape
+        except RuntimeError:
+            return "refused"
+
+    assert result("meta") == result("cpu")
 
 
 def test_the_users_choice_of_kernel_holds(patched):

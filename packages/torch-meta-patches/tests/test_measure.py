@@ -97,3 +97,79 @@ def test_grouped_mm_flops():
 )
 def test_peaks_are_within_five_percent_of_a_real_gpu(recording, name):
     assert predicted_peak(name) == pytest.approx(recording["peaks"][name], rel=0.05)
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_a_storage_that_is_resized(device):
+    with measure(nn.Identity()) as cost:
+        first = torch.empty(1000, device=device)
+        first.untyped_storage().resize_(0)
+        second = torch.empty(500, device=device)
+        assert cost.peak_bytes == 4000
+        first.untyped_storage().resize_(4000)
+        assert cost.peak_bytes == 6000
+        del first
+        second.resize_(600)
+    assert [memory.total for memory in cost.timeline[-2:]] == [6000, 2000 + 2400]
+    assert cost.timeline[2].total < 4001 and cost.timeline[3].total == 2000
+
+
+def test_what_no_op_touches_can_be_included():
+    model, average = two_layers(), two_layers()
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    model(ones(1, 100)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with measure(model) as cost:
+        cost.include(optimizer, [average, {"cache": [ones(5)]}], model)
+        with pytest.raises(TypeError, match="cannot include a str"):
+            cost.include("optimizer")
+    assert (cost.at_peak.weights, cost.at_peak.optimizer) == (240_000, 240_000)
+    assert cost.at_peak.activations == 20
+    assert cost.by_module["1"].at_peak.optimizer == 80_000
+    with pytest.raises(RuntimeError, match="inside the block"):
+        cost.include(optimizer)
+
+
+@pytest.mark.filterwarnings("ignore::torch_meta_patches.AssumedValueWarning")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gradient_scaler_takes_its_steps(fused):
+    model, scaler = two_layers(), torch.amp.GradScaler("meta", init_scale=4, growth_interval=2)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    with measure(model) as cost:
+        for _ in range(2):
+            scaler.scale(model(ones(1, 100)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 8
+    assert cost.at_peak.optimizer == pytest.approx(240_000, abs=8)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8])
+@pytest.mark.parametrize("layer", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("gradients", [1, 2])
+def test_each_gradient_of_a_convolution_costs_a_forward_pass(layer, groups, gradients):
+    model = layer(8, 16, 3, stride=2, groups=groups, device="meta")
+    image = ones(2, 8, *[11] * len(model.kernel_size), requires_grad=gradients == 2)
+    with measure(model) as cost:
+        output = model(image)
+        forward = cost.flops
+        output.sum().backward()
+    assert cost.flops == (1 + gradients) * forward > 0
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: torch._int_mm(a.char(), b.char()),
+        lambda a, b: torch._weight_int8pack_mm(a, b.t().char(), ones(16)),
+        lambda a, b: ones(32, 16).addmm_(a, b),
+        lambda a, b: torch._addmm_activation(ones(16), a, b),
+        lambda a, b: ones(1, 32, 16).baddbmm_(a[None], b[None]),
+        lambda a, b: torch.addbmm(ones(32, 16), a[None], b[None]),
+    ],
+)
+def test_every_form_of_product_is_counted(product):
+    with measure(nn.Identity()) as cost:
+        product(ones(32, 8), ones(8, 16))
+    assert cost.flops == 2 * 32 * 8 * 16

@@ -222,3 +222,10 @@ def test_unknown_numbers_are_assumed_finite(patched):
 def test_weights_are_never_invented(patched):
     with pytest.raises(NotImplementedError, match="meta"):
         nn.Linear(2, 2, device="meta").to("cpu")
+
+
+def test_a_health_check_passes_however_it_is_written(patched):
+    gradient = torch.randn(8, device="meta")
+    with pytest.warns(AssumedValueWarning, match="NaN or infinite"):
+        assert gradient.isfinite().all() and not (~gradient.isfinite()).any()
+    assert torch.tensor([1, float("inf")], device="meta").isfinite().tolist() == [True, False]

@@ -3,11 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.nn.attention
 
 from ._shared.patching import require, wrapped
 
@@ -48,6 +49,63 @@ def in_fake_kernel() -> bool:
 
 def in_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def active_dispatch_modes() -> list[Any]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def fake_store() -> Any:
+    """Importing its module also registers the fake backend."""
+    return require("torch.testing._internal.distributed.fake_pg", "FakeStore")()
+
+
+def process_group_size(group: Any) -> int:
+    """Ops take a group by name, as an object, or boxed for TorchScript."""
+    if isinstance(group, str):
+        group = require("torch.distributed.distributed_c10d", "_resolve_process_group")(group)
+    elif isinstance(group, torch.ScriptObject):
+        group = torch.distributed.ProcessGroup.unbox(group)
+    return group.size()
+
+
+def fsdp_groups(model: torch.nn.Module) -> list[Any]:
+    """The groups of parameters that FSDP2 gathers together. In torch 2.11 a module has one."""
+    groups: list[Any] = []
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            state: Any = cast(Any, module)._get_fsdp_state()
+            has_several = hasattr(state, "_fsdp_param_groups")
+            groups += state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+class AttentionRules(NamedTuple):
+    """What the fused kernels take from torch 2.14 on."""
+
+    unbatched: bool
+    one_key_head: bool
+    grouped_efficient: bool
+
+
+@functools.cache
+def attention_rules() -> AttentionRules:
+    """The CPU shares the first two rules with CUDA, and the third shows in a meta kernel."""
+    math = torch.nn.attention.SDPBackend.MATH
+    with unobserved(), torch.nn.attention.sdpa_kernel([math, math.FLASH_ATTENTION]):
+        query, key = (torch.empty(1, n, 8, 8, dtype=torch.float32, device="cpu") for n in (2, 1))
+        unbatched = torch._fused_sdp_choice(query[0], query[0], query[0]) != math.value
+        one_key_head = torch._fused_sdp_choice(query, key, key) != math.value
+        backward = require(
+            "torch._meta_registrations", "meta__scaled_dot_product_efficient_backward"
+        )
+        query, key = query.to("meta"), key.to("meta")
+        gradients = backward(query, query, key, key, None, query, *[None] * 3, 0.0, [True] * 4)
+    return AttentionRules(unbatched, one_key_head, gradients[1].shape == key.shape)
 
 
 def in_custom_op_stand_in() -> bool:

@@ -1,43 +1,51 @@
-"""A result as JSON, as text and as a plot."""
+"""A result as JSON and as text."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from .._measure.memory import KINDS
+from .._measure.measurement import Measurement
 from .._measure.units import format_bytes, format_flops
 from .._shared.reporting import format_table
-from .config import UsageError
-from .steps import Result, Step
+from .steps.running import Result
+
+_SEARCHED = {"batch": "largest batch", "tokens": "longest context", "gpus": "fewest GPUs"}
 
 
-def describe(
-    model: Any, step: Step, result: Result, budget: int | None, depth: int
-) -> dict[str, Any]:
-    measurement = result.measurement
+def describe(result: Result, budget: int | None, search: str | None, depth: int) -> dict[str, Any]:
+    job, model, measurement = result.job, result.model, result.measurement
     return {
-        "architecture": type(model).__name__,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "architecture": model.architecture,
+        "parameters": model.parameters,
+        "trainable_parameters": model.trainable_parameters if job.mode == "train" else None,
         "dtype": _dtype_name(model.dtype),
-        "autocast": step.autocast and _dtype_name(step.autocast),
-        "like": step.like,
-        "mode": step.mode,
-        "batch": result.batch,
-        "tokens": step.tokens,
-        "new_tokens": step.new_tokens if step.mode == "generate" else None,
-        "optimizer": step.optimizer if step.mode == "train" else None,
-        "checkpointing": step.checkpointing,
+        "quantization": model.quantization,
+        "lora": job.lora,
+        "autocast": job.autocast and _dtype_name(job.autocast),
+        "like": job.like,
+        "mode": job.mode,
+        "batch": job.batch,
+        "tokens": job.tokens,
+        "new_tokens": job.new_tokens if job.mode == "generate" else None,
+        "images": job.images,
+        "optimizer": job.optimizer if job.mode == "train" else None,
+        "checkpointing": job.checkpointing,
+        "fsdp": job.fsdp,
+        "tensor_parallel": job.tensor_parallel,
+        "gpus": job.gpus,
         "fit_bytes": budget,
+        "search": search,
         "flops": measurement.flops,
         "peak_bytes": measurement.peak_bytes,
         "at_peak": asdict(measurement.at_peak),
+        "kv_cache_bytes": result.kv_cache_bytes,
+        "communication": [asdict(collective) for collective in measurement.communication],
         "modules": {
             name: asdict(cost)
             for name, cost in measurement.by_module.items()
             if name and name.count(".") < depth
         },
-        "assumptions": [f"{entry.subject}: {entry.detail}" for entry in result.assumptions],
-        "notes": _notes(model, step),
+        "assumptions": result.assumptions,
+        "notes": result.notes,
     }
 
 
@@ -45,49 +53,41 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _notes(model: Any, step: Step) -> list[str]:
-    notes = []
-    if getattr(model.config, "quantization_config", None):
-        notes.append(f"quantization_config is ignored: weights are {_dtype_name(model.dtype)}")
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    length = step.tokens + (step.new_tokens if step.mode == "generate" else 0)
-    if isinstance(positions, int) and 0 < positions < length:
-        notes.append(f"{length} tokens exceed the model's {positions} positions")
-    return notes
+def _filled(facts: dict[str, Any], **templates: str) -> list[str]:
+    return [template.format(facts[key]) for key, template in templates.items() if facts[key]]
 
 
-def as_text(facts: dict[str, Any], module_table: str) -> str:
-    step = [facts["mode"], f"batch {facts['batch']}", f"{facts['tokens']} tokens"]
-    step += [f"{facts['new_tokens']} new tokens"] if facts["new_tokens"] else []
-    step += [f"{facts['autocast']} autocast"] if facts["autocast"] else []
-    step += [f"optimizer {facts['optimizer']}"] if facts["optimizer"] else []
-    step += ["checkpointing"] if facts["checkpointing"] else []
+def as_text(facts: dict[str, Any], measurement: Measurement, depth: int) -> str:
+    weights = _filled(facts, dtype="{}", quantization="quantised as {}", lora="LoRA of rank {}")
+    if facts["trainable_parameters"] not in (None, facts["parameters"]):
+        weights.append(f"{facts['trainable_parameters']:,} trained")
+    step = _filled(
+        facts,
+        mode="{}",
+        batch="batch {}",
+        tokens="{} tokens",
+        images="{} images",
+        new_tokens="{} new tokens",
+        autocast="{} autocast",
+        optimizer="optimizer {}",
+        checkpointing="checkpointing",
+        like="like {}",
+    )
     rows = [
-        ("parameters", f"{facts['parameters']:,} in {facts['dtype']}"),
-        ("step", ", ".join([*step, f"like {facts['like']}"])),
-        ("compute", format_flops(facts["flops"])),
-        ("peak memory", format_bytes(facts["peak_bytes"])),
+        ("parameters", f"{facts['parameters']:,} in {', '.join(weights)}"),
+        ("step", ", ".join(step)),
     ]
-    if facts["fit_bytes"] is not None:
-        rows.append(("largest batch", f"{facts['batch']} in {format_bytes(facts['fit_bytes'])}"))
+    if facts["gpus"] > 1:
+        layout = f"FSDP {facts['fsdp']} by tensor parallel {facts['tensor_parallel']}"
+        rows.append(("GPUs", f"{facts['gpus']}: {layout}; the figures are one GPU's"))
+    rows.append(("compute", format_flops(facts["flops"])))
+    rows.append(("peak memory", format_bytes(facts["peak_bytes"])))
+    if facts["kv_cache_bytes"] is not None:
+        rows.append(("KV cache", f"{format_bytes(facts['kv_cache_bytes'])} at the last token"))
+    rows += [("communication", str(collective)) for collective in measurement.communication]
+    if search := facts["search"]:
+        rows.append((_SEARCHED[search], f"{facts[search]} in {format_bytes(facts['fit_bytes'])}"))
     remarks = "\n".join(f"note: {text}" for text in (*facts["assumptions"], *facts["notes"]))
     summary = format_table(("model", facts["architecture"]), rows)
-    return f"{summary}\n\nBy module, with memory at the peak:\n{module_table}\n\n{remarks}".rstrip()
-
-
-def plot(result: Result, title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    timeline = result.measurement.timeline
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes = figure.subplots()
-    kinds = sorted(KINDS, key=("weights", "optimizer", "gradients", "activations").index)
-    layers = [[getattr(memory, kind) / 2**30 for memory in timeline] for kind in kinds]
-    axes.stackplot(range(len(timeline)), layers, labels=kinds, step="post")
-    peak = format_bytes(result.measurement.peak_bytes)
-    axes.set(title=f"{title}: peak {peak}", xlabel="op", ylabel="GiB", xmargin=0)
-    figure.legend(loc="outside right upper", reverse=True)
-    try:
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot write the plot to {path}: {error}") from error
+    modules = measurement.table(depth)
+    return f"{summary}\n\nBy module, with memory at the peak:\n{modules}\n\n{remarks}".rstrip()

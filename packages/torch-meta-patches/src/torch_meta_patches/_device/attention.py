@@ -10,7 +10,7 @@ import torch
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
-from .._compat import Key, aten, call_kernel
+from .._compat import Key, aten, attention_rules, call_kernel
 from .._dispatch.patch import ledger
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -45,6 +45,20 @@ class Attention(NamedTuple):
         return any(tensor.shape[1] != self.query.shape[1] for tensor in self.inputs)
 
     @property
+    def broadcasts_one_head(self) -> bool:
+        return self.key.shape[1] == 1 and not self.enable_gqa and attention_rules().one_key_head
+
+    def batched(self) -> "Attention":
+        """With a batch of one, if it has none and this torch would add it."""
+        if any(tensor.dim() != 3 for tensor in self.inputs) or not attention_rules().unbatched:
+            return self
+        mask = self.attn_mask
+        if mask is not None:
+            mask = mask[(None,) * (4 - mask.dim())]
+        query, key, value = (tensor.unsqueeze(0) for tensor in self.inputs)
+        return self._replace(query=query, key=key, value=value, attn_mask=mask)
+
+    @property
     def head_sizes(self) -> tuple[int, int]:
         return self.query.shape[-1], self.value.shape[-1]
 
@@ -67,7 +81,7 @@ def _can_fuse(call: Attention) -> bool:
             return False
         if mask.dtype not in (torch.bool, torch.float32, query.dtype):
             return False
-    return call.enable_gqa or not call.grouped
+    return call.enable_gqa or not call.grouped or call.broadcasts_one_head
 
 
 def _cpu_flash_accepts(call: Attention) -> bool:
@@ -105,7 +119,7 @@ def _efficient_accepts(call: Attention) -> bool:
     alignment = 16 // call.query.element_size()
     return (
         call.query.dtype in (*_HALF, torch.float32)
-        and not call.grouped
+        and (not call.grouped or call.broadcasts_one_head or attention_rules().grouped_efficient)
         and all(size % alignment == 0 for size in call.head_sizes)
         and (call.attn_mask is None or call.attn_mask.stride(-1) == 1)
     )
@@ -144,6 +158,9 @@ def _run_flash(call: Attention) -> torch.Tensor:
 
 
 def _run_efficient(call: Attention) -> torch.Tensor:
+    if call.broadcasts_one_head:
+        key, value = (t.expand(-1, call.query.shape[1], -1, -1) for t in (call.key, call.value))
+        call = call._replace(key=key, value=value)
     if (mask := _additive_mask(call)) is not None:
         keys = mask.shape[-1]
         if any(step % 8 != 0 for step in mask.stride()[:-1]):
@@ -185,6 +202,7 @@ _KERNELS = {
 
 
 def choose_kernel(like: str, call: Attention) -> Kernel | None:
+    call = call.batched()
     if not _can_fuse(call):
         return None
     return next((k for k in _KERNELS[like] if k.enabled() and k.accepts(call)), None)
@@ -194,7 +212,8 @@ def attend(like: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     call = Attention(*args, **kwargs)
     if kernel := choose_kernel(like, call):
         ledger.applied("attention", f"ran as {kernel.backend.name.lower()}, like {like}")
-        return kernel.run(call)
+        output = kernel.run(call.batched())
+        return output.squeeze(0) if call.query.dim() == 3 else output
     if not backends.math_sdp_enabled():
         raise RuntimeError(f"No available kernel: no enabled {like} kernel takes this attention")
     ledger.declined("attention", f"not fused, since no {like} kernel takes these inputs")

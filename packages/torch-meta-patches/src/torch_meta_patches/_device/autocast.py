@@ -22,6 +22,7 @@ from .._shared.patching import require, wrapped
 from .._shared.switch import check_choice
 from .autocast_rules import Rule, rules
 from .imitation import DEVICES
+from .sharding import is_distributed
 
 HOST = "ipu"
 _KEY = Key.AutocastIPU
@@ -54,7 +55,8 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     if not _is_eligible(value) or value.dtype == dtype:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
-    cacheable = is_weight and value._base is None and _compat.is_plain(value)
+    is_real = _compat.is_plain(value) or is_distributed(value.__class__)
+    cacheable = is_weight and value._base is None and is_real
     if not cacheable or not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
         return value.to(dtype)
     # As on real devices, the copy lives until the outermost block ends, which shows in the peak.

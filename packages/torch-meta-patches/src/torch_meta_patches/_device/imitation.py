@@ -20,7 +20,9 @@ from .._dispatch.interception import (
 from .._dispatch.patch import Patch
 from .._shared.patching import require, wrapped
 from .._shared.switch import check_choice
+from . import sharding
 from .attention import attend
+from .convolution_checks import check_convolution
 from .dtype_checks import check_dtypes
 
 DEVICES = ("cuda", "cpu")
@@ -33,6 +35,8 @@ def imitated_device() -> str | None:
 def _layer(op: Op, args: Arguments, kwargs: Keywords, proceed: Proceed) -> Any:
     like = _patch.options or "cuda"
     check_dtypes(like, op, args, kwargs)
+    if op is aten.convolution.default:
+        check_convolution(like, args)
     if op is aten._grouped_mm.default and args[0].dtype in (torch.float32, torch.float16):
         return _grouped_mm(arguments_by_name(op, args, kwargs), proceed)
     return proceed(args, kwargs)
@@ -70,9 +74,17 @@ def _rms_norm(like: str, tensor: torch.Tensor, normalized_shape: list[int], *_: 
     return tensor.new_empty(tensor.shape), scales
 
 
+def _isfinite(_: str, tensor: torch.Tensor) -> Any:
+    """Stock compares with NaN and infinity, which hides a health check from our assumptions."""
+    if not tensor.is_floating_point():
+        return NotImplemented
+    return ~(tensor.isnan() | tensor.isinf())
+
+
 IMITATED_COMPOSITES: dict[Op, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: attend,
     aten.dropout.default: _dropout,
+    aten.isfinite.default: _isfinite,
 }
 
 
@@ -116,6 +128,7 @@ def _install(patches: ExitStack) -> None:
     ):
         require(utilities, name)
         patches.enter_context(wrapped(require(utilities), name, around))
+    sharding.install(patches)
     patches.enter_context(separate_cache_entries("device", imitated_device))
 
 
@@ -124,7 +137,7 @@ _patch: Patch[str] = Patch(_install)
 
 @contextmanager
 def behave_like_device(like: str = "cuda") -> Iterator[None]:
-    """Give meta the real device's attention, dropout, grouped_mm, optimizers and dtype checks."""
+    """Give meta the real device's kernels, optimizers and checks, and let it be sharded."""
     check_choice("like", like, DEVICES)
     with _patch.held(like):
         yield

@@ -2,6 +2,7 @@
 
 import bisect
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +18,10 @@ class ModuleAttribution:
     PyTorch's ``ModuleTracker`` uses tensor hooks instead, which keep activations alive longer.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(
+        self, model: torch.nn.Module, on_exit: Callable[[torch.nn.Module, str], None]
+    ) -> None:
+        self._on_exit = on_exit
         self.names = {id(module): name for name, module in model.named_modules()}
         self._thread = threading.get_ident()
         self._running: list[str] = []
@@ -49,7 +53,7 @@ class ModuleAttribution:
 
     def _after(self, module: torch.nn.Module, *_: Any) -> None:
         if self._follows(module) and self._running:
-            self._running.pop()
+            self._on_exit(module, self._running.pop())
             self._note_owner()
 
     def _note_owner(self) -> None:

@@ -1,4 +1,4 @@
-"""PyTorch's FLOP formulas, with those that it lacks: experts, CPU attention, grouped heads."""
+"""PyTorch's FLOP formulas, with those that it lacks or gets wrong."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,6 +32,30 @@ def _attention_backward(
     return flop_counter.sdpa_backward_flop_count(grad, *_with_query_heads(query, key, value))
 
 
+def _convolution_backward(
+    grad: Shape, image: Shape, weight: Shape, *settings: Any, **__: Any
+) -> int:
+    """The input's gradient and the weight's each cost as much as the forward pass."""
+    *_, transposed, _, _, wanted = settings
+    positions = image if transposed else grad
+    return 2 * positions[0] * math.prod(positions[2:]) * math.prod(weight) * sum(wanted[:2])
+
+
+def _product(left: Shape, *_: Any, out_shape: Shape, **__: Any) -> int:
+    """The result gives the columns, however the right operand is packed."""
+    return 2 * math.prod(left) * out_shape[-1]
+
+
+def _added_product(_: Shape, left: Shape, right: Shape, *__: Any, **___: Any) -> int:
+    return 2 * math.prod(left) * right[-1]
+
+
+_PRODUCTS = """
+    _int_mm _scaled_mm_v2 _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm
+"""
+_ADDED_PRODUCTS = "_addmm_activation addbmm addbmm_ addmm_ baddbmm_"
+
+
 def formulas() -> dict[Any, Callable[..., int]]:
     """For each op, a function of its arguments and ``out_val``."""
     added: dict[Any, Callable[..., int]] = {
@@ -40,7 +64,12 @@ def formulas() -> dict[Any, Callable[..., int]]:
         aten.mv: lambda matrix, *_, **__: 2 * math.prod(matrix),
         aten.addmv: lambda _, matrix, *__, **___: 2 * math.prod(matrix),
         aten.dot: lambda vector, *_, **__: 2 * math.prod(vector),
+        aten.vdot: lambda vector, *_, **__: 2 * math.prod(vector),
+        aten.addmv_: lambda _, matrix, *__, **___: 2 * math.prod(matrix),
+        aten.convolution_backward: _convolution_backward,
     }
+    for names, formula in ((_PRODUCTS, _product), (_ADDED_PRODUCTS, _added_product)):
+        added |= dict.fromkeys([getattr(aten, name) for name in names.split()], formula)
     for kernel in (
         "flash_attention",
         "efficient_attention",

@@ -1,13 +1,14 @@
-"""A log of when each storage was allocated and freed."""
+"""A log of when each storage was allocated, resized and freed."""
 
 import itertools
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from .._compiler.sub_byte import packed_bytes
+from . import stand_ins
 
 KINDS = ("weights", "activations", "gradients", "optimizer")
 
@@ -41,6 +42,16 @@ class Block:
         return self.start <= moment and (self.end is None or moment < self.end)
 
 
+@dataclass(slots=True)
+class _Storage:
+    """A live storage. Each size that it takes is a block of its own."""
+
+    block: Block
+    nbytes: int
+    dtype: torch.dtype
+    watcher: object
+
+
 def total_by_kind(blocks: Iterable[Block]) -> Memory:
     sizes = dict.fromkeys(KINDS, 0)
     for block in blocks:
@@ -54,33 +65,54 @@ class MemoryLog:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.now = 0
-        self._live: dict[int, tuple[Block, object]] = {}
+        self._live: dict[int, _Storage] = {}
 
     def block_of(self, tensor: torch.Tensor, module: str, is_new: bool = False) -> Block:
         """The tensor's block. Unless it is new, one not seen before was there from the start."""
-        storage = tensor.untyped_storage()
-        key = id(storage)
-        size = packed_bytes(storage.nbytes(), tensor.dtype)
-        if key in self._live:
-            block = self._live[key][0]
-            if is_new and size > block.size and tensor.dtype.itemsize > 1:  # Resized.
-                block.size = size
-            return block
-        block = Block(size, tensor.device.type, module, self.now if is_new else 0)
+        return self.follow(tensor.untyped_storage(), tensor.dtype, module, is_new)
+
+    def follow(
+        self, storage: torch.UntypedStorage, dtype: torch.dtype, module: str, is_new: bool = False
+    ) -> Block:
+        key, nbytes = id(storage), storage.nbytes()
+        if known := self._live.get(key):
+            if nbytes != known.nbytes:
+                self._resize(known, nbytes)
+            return known.block
+        size = 0 if stand_ins.is_stand_in(storage) else packed_bytes(nbytes, dtype)
+        block = Block(size, storage.device.type, module, self.now if is_new else 0)
         self.blocks.append(block)
-        self._live[key] = block, weakref.ref(storage, lambda _: self._free(key))
+        watcher = weakref.ref(storage, lambda _: self._free(key))
+        self._live[key] = _Storage(block, nbytes, dtype, watcher)
         return block
+
+    def _resize(self, storage: _Storage, nbytes: int) -> None:
+        """The allocator copies to a new block, so for a moment it holds both."""
+        old = storage.block
+        storage.block = replace(old, size=packed_bytes(nbytes, storage.dtype), start=self.now)
+        storage.nbytes = nbytes
+        old.end = self.now + 1
+        self.blocks.append(storage.block)
 
     def add_scratch(self, size: int, device: str, module: str) -> None:
         """Memory that the present op holds only while it runs."""
         self.blocks.append(Block(size, device, module, self.now, self.now + 1))
 
     def _free(self, key: int) -> None:
-        if entry := self._live.pop(key, None):
-            entry[0].end = self.now + 1
+        if storage := self._live.pop(key, None):
+            storage.block.end = self.now + 1
 
     def stop(self) -> None:
         self._live.clear()
+
+    def append(self, other: "MemoryLog", first: int, last: int) -> None:
+        """Continue this log with the moments ``first`` to ``last`` of another."""
+        shift = self.now + 1 - first
+        for block in other.blocks:
+            start, end = max(block.start, first), min(block.end or last + 1, last + 1)
+            if start < end:
+                self.blocks.append(replace(block, start=start + shift, end=end + shift))
+        self.now = last + shift
 
     def timeline(self, blocks: Iterable[Block]) -> list[Memory]:
         """The memory before the first op, and then during each one."""

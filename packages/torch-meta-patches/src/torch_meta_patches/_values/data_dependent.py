@@ -9,7 +9,7 @@ import torch
 from .._compat import Op, aten, short_name, unobserved
 from .._dispatch.interception import Arguments, Keywords, Proceed, arguments_by_name
 from . import twins
-from .assumptions import BALANCED, DISTINCT, NONZERO, announce
+from .assumptions import BALANCED, DISTINCT, FINITE, NONZERO, announce
 from .recording import record
 from .twins import UnavailableError
 
@@ -175,6 +175,22 @@ def _ctc_loss(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
     return log_probs.new_empty(batch), log_probs.new_empty(batch, frames, 2 * longest + 1)
 
 
+def _unscale_gradients(request: Request) -> None:
+    """``GradScaler``'s check. Finite gradients leave its flag as it was, so the step is taken."""
+    gradients, found_inf, _ = request.args
+    flag = peek(found_inf)
+    for tensor in (*gradients, found_inf):
+        twins.forget(tensor)
+    if flag is not None:
+        twins.attach_values(found_inf, lambda: flag.tensor, flag.assumptions | {FINITE})
+
+
+def _update_scale(request: Request) -> torch.Tensor:
+    """It has no meta kernel. Where its inputs are known, the CPU's works out the new scale."""
+    record(request.op, request.args, request.kwargs, request.args[0], request.limit)
+    return request.args[0]
+
+
 HANDLERS: dict[Op, Callable[[Request], Any]] = {
     aten._local_scalar_dense.default: _read,
     aten.equal.default: _read,
@@ -187,6 +203,8 @@ HANDLERS: dict[Op, Callable[[Request], Any]] = {
     aten.masked_select.default: _masked_select,
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._ctc_loss_backward.Tensor: lambda request: torch.empty_like(request.args[1]),
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale_gradients,
+    aten._amp_update_scale_.default: _update_scale,
     aten.bincount.default: _shaped_by_first_argument,
     aten.repeat_interleave.Tensor: _shaped_by_first_argument,
     aten._unique.default: _shaped_by_first_argument,

@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from torch_meta_patches._cli.config import build_model
+from torch_meta_patches._cli.job import Job
 from torch_meta_patches._cli.main import main
-
-pytest.importorskip("transformers")
+from torch_meta_patches._cli.model.assembly import build
 
 LLAMA = {
     "model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16",
@@ -87,7 +86,7 @@ def test_a_config_saved_on_windows(facts, config, encoding):
 
 
 def test_a_config_cannot_ask_for_a_remote_kernel():
-    model = build_model(LLAMA | {"attn_implementation": "someone/kernel"}, None, None)
+    model = build(LLAMA | {"attn_implementation": "someone/kernel"}, Job(), [])
     assert model.config._attn_implementation == "sdpa"
 
 
@@ -134,7 +133,7 @@ def test_other_kinds_of_input_train(facts, config, model_type):
 
 @pytest.mark.slow
 def test_a_legacy_parameter_ends_up_on_meta():
-    model = build_model({"model_type": "wav2vec2", "num_hidden_layers": 1}, None, None)
+    model = build({"model_type": "wav2vec2", "num_hidden_layers": 1}, Job(), [])
     assert model.masked_spec_embed.is_meta
 
 

@@ -1,0 +1,1 @@
+"""From a config to a model on meta, with its adapters and shards."""

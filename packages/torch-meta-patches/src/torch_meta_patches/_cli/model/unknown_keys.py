@@ -1,0 +1,56 @@
+"""Finds the keys of a config that its architecture never reads.
+
+transformers keeps any key as an attribute, so a misspelt size silently gives the default model.
+"""
+
+import functools
+import inspect
+import re
+import sys
+from typing import Any
+
+from .settings import Settings
+
+# They describe the file, or are read by code that all architectures share.
+_GENERAL = re.compile(
+    r"_.*|.*_token_(id|index)|auto_map|transformers_version|task_specific_params|use_cache"
+    r"|gradient_checkpointing|tokenizer_class|num_labels|tie_word_embeddings|is_encoder_decoder"
+    r"|rope_(theta|scaling|parameters)|sliding_window|layer_types|cache_implementation"
+)
+
+
+def unknown_keys(settings: Settings, config: Any, model: Any) -> list[str]:
+    owners = {owner for module in model.modules() for owner in type(module).__mro__}
+    return _unknown(settings, config, _names_read_by(owners))
+
+
+def _unknown(settings: Settings, config: Any, read: set[str]) -> list[str]:
+    declared = set(config.attribute_map) | _names_read_by(set(type(config).__mro__))
+    for owner in type(config).__mro__:
+        declared |= {*vars(owner), *inspect.get_annotations(owner)}
+    declared |= inspect.signature(type(config).__init__).parameters.keys()
+    unknown = []
+    for key, value in settings.items():
+        kept = vars(config).get(key)
+        if isinstance(value, dict) and hasattr(kept, "attribute_map"):
+            unknown += [f"{key}.{inner}" for inner in _unknown(value, kept, read)]
+        elif key in vars(config) and not (
+            key in declared or key in read or _GENERAL.fullmatch(key)
+        ):
+            unknown.append(key)
+    return unknown
+
+
+def _names_read_by(classes: set[type]) -> set[str]:
+    files = {owner.__module__ for owner in classes}
+    return set().union(
+        *(_names_in(file) for file in files if file.startswith("transformers.models."))
+    )
+
+
+@functools.cache
+def _names_in(module: str) -> set[str]:
+    """What follows ``config.``, or is quoted as for ``getattr``. A config sets its own on self."""
+    owner = "(?:config|self)" if ".configuration_" in module else "config"
+    source = inspect.getsource(sys.modules[module])
+    return {a or b for a, b in re.findall(rf"""{owner}\.(\w+)|["'](\w+)["']""", source)}

@@ -1,0 +1,1 @@
+"""Runs and measures a step, and searches for the largest that fits."""

@@ -1,0 +1,109 @@
+"""Generation, and the searches of ``--fit``."""
+
+import pytest
+import torch
+import transformers
+from command import answer
+from small_configs import HIDDEN, LAYERS, LLAMA, has_note, refusal
+
+from torch_meta_patches import measure
+from torch_meta_patches._cli.steps import generation
+
+CACHE_BYTES_PER_TOKEN = LAYERS * 2 * (HIDDEN // 2) * 2
+WHISPER = {"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1}
+MODELS = {
+    "full attention": LLAMA,
+    "a window that fills": LLAMA | {"model_type": "mistral", "sliding_window": 25},
+    "a full window": LLAMA | {"model_type": "mistral", "sliding_window": 4},
+    "a recurrent state": {"model_type": "mamba", "num_hidden_layers": 1},
+    "encoder and decoder": {"model_type": "t5", "num_layers": 1, "decoder_start_token_id": 0},
+    "a generate() of its own": WHISPER,
+}
+
+
+def generating(config, new_tokens, *options):
+    return answer(config, "--mode", "generate", "--new-tokens", str(new_tokens), *options)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_skipping_tokens_gives_what_running_them_does(monkeypatch, name):
+    skipping = generating(MODELS[name], 40, "--tokens", "8")
+    monkeypatch.setattr(generation, "MAX_TOKENS_RUN_IN_FULL", 40)
+    running = generating(MODELS[name], 40, "--tokens", "8")
+    assert has_note(skipping, "interpolated") and not has_note(running, "interpolated")
+    assert skipping["flops"] == running["flops"]
+    assert skipping["kv_cache_bytes"] == running["kv_cache_bytes"] > 0
+    assert skipping["peak_bytes"] == pytest.approx(running["peak_bytes"], rel=1e-3)
+
+
+def test_a_bend_that_the_config_does_not_show_is_found(monkeypatch):
+    config = MODELS["a window that fills"] | {"sliding_window": 2000}
+    expected = generating(config, 10_000)["flops"]
+    monkeypatch.setattr(generation, "_window_ends", lambda *_: [])
+    assert generating(config, 10_000)["flops"] == pytest.approx(expected, rel=2e-4)
+
+
+def test_flops_are_those_of_a_real_generation():
+    config = transformers.AutoConfig.for_model(**LLAMA)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with measure(model) as cost:
+        model.generate(torch.full((1, 8), 5), max_new_tokens=30, eos_token_id=None)
+    assert generating(LLAMA, 30, "--tokens", "8", "--like", "cpu")["flops"] == cost.flops
+
+
+@pytest.mark.parametrize("extra", [{}, {"use_cache": False}])
+def test_the_cache_of_ten_thousand_tokens(extra):
+    facts = generating(LLAMA | extra, 10_000, "--batch", "3")
+    assert facts["kv_cache_bytes"] == 3 * (512 + 9_999) * CACHE_BYTES_PER_TOKEN
+    assert facts["at_peak"]["activations"] > facts["kv_cache_bytes"]
+    assert has_note(facts, "6 of the 10000 tokens were run")
+
+
+def test_whisper_generates_as_many_tokens_as_it_is_asked():
+    few, more = generating(WHISPER, 2), generating(WHISPER, 12)
+    assert more["kv_cache_bytes"] - few["kv_cache_bytes"] == 10 * 2 * 384 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [["--mode", "generate", "--new-tokens", "2"], ["--attention", "eager"]]
+)
+def test_the_longest_context(options):
+    options = *options, "--batch", "2"
+    best = answer(LLAMA, *options, "--fit", "60MiB", "--search", "tokens")
+    longer = answer(LLAMA, *options, "--tokens", str(best["tokens"] + 1))
+    assert best["peak_bytes"] <= 60 * 2**20 < longer["peak_bytes"]
+    assert not has_note(best, "tokens fit")
+
+
+def test_the_longest_context_ends_with_the_models_positions():
+    config = {"model_type": "roberta", "num_hidden_layers": 1, "max_position_embeddings": 1026}
+    best = answer(config, "--fit", "80GiB", "--search", "tokens")
+    assert best["tokens"] == 1024 and has_note(best, "no more positions")
+
+
+@pytest.mark.slow
+def test_the_fewest_gpus_for_training():
+    config, options = LLAMA | {"num_hidden_layers": 8}, ("--mode", "train", "--tokens", "8")
+    best = answer(config, *options, "--fit", "16MiB", "--search", "gpus")
+    fewer = answer(config, *options, "--fsdp", str(best["fsdp"] - 1))
+    assert best["gpus"] == best["fsdp"] > 2
+    assert best["peak_bytes"] <= 16 * 2**20 < fewer["peak_bytes"]
+
+
+def test_the_fewest_gpus_for_serving():
+    two = answer(LLAMA, "--tokens", "8", "--tensor-parallel", "2")["peak_bytes"]
+
+    def search(budget):
+        return "--tokens", "8", "--fit", f"{budget}B", "--search", "gpus"
+
+    assert answer(LLAMA, *search(two))["tensor_parallel"] == 2
+    assert answer(LLAMA, *search(two - 1))["tensor_parallel"] == 4
+    assert "--tensor-parallel 4, the most" in refusal(LLAMA, *search(1000))
+
+
+@pytest.mark.parametrize("search", ["batch", "tokens", "gpus"])
+def test_notes_are_kept_when_nothing_fits(search):
+    config = LLAMA | {"n_layer": 1, "num_hidden_layers": 1}
+    message = refusal(config, "--mode", "train", "--fit", "1KiB", "--search", search)
+    assert "nothing fits" in message and "ignored: n_layer" in message

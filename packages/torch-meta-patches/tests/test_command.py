@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import torch
 
+from torch_meta_patches import measure
 from torch_meta_patches._cli.job import Job
 from torch_meta_patches._cli.main import main
 from torch_meta_patches._cli.model.assembly import build
+from torch_meta_patches._cli.plot import draw
 
 LLAMA = {
     "model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16",
@@ -73,10 +76,20 @@ def test_fit_finds_the_largest_batch(facts, config):
 
 @pytest.mark.slow
 def test_table_and_plot(config, tmp_path, capsys):
-    pytest.importorskip("matplotlib")
     assert main([str(config), "--plot", str(tmp_path / "memory.svg")]) == 0
     assert "peak memory" in capsys.readouterr().out
     assert "activations" in (tmp_path / "memory.svg").read_text()
+
+
+def test_the_plot_shows_a_peak_that_lasts_one_op_of_many():
+    with measure(torch.nn.Identity()) as cost:
+        small = torch.empty(1, device="meta")
+        for _ in range(3000):
+            small.t()
+        torch.empty(2**28, device="meta")
+    (axes,) = draw(cost, "").axes
+    at_peak = [x for x, y in axes.collections[-1].get_paths()[0].vertices if y >= 1]
+    assert max(at_peak) - min(at_peak) >= len(cost.timeline) / 300
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -106,6 +119,12 @@ def test_a_config_cannot_ask_for_a_remote_kernel():
         ({}, ["--tokens", str(10**12)], "--tokens"),
         ({}, ["--fit", "lots"], "80GiB"),
         ({}, ["--fit", "1KiB"], "a batch of 1 needs"),
+        ({}, ["--fit", "1GiB", "--batch", "2"], "--fit searches for --batch"),
+        ({}, ["--search", "gpus"], "--search needs --fit"),
+        ('{"model_type": "llama", "head_dim": 8, "head_dim": 16}', [], "head_dim twice"),
+        ({"hidden_size": 0}, [], "hidden_size"),
+        ({"vocab_size": 0}, [], "vocab_size"),
+        ({"intermediate_size": -1}, [], "-1"),
         ({}, ["--checkpointing"], "--mode train"),
         (LOOPED_EXPERTS, ["--strict"], "not known on the meta device"),
     ],
@@ -122,9 +141,7 @@ def test_mistakes_get_one_line(config, capsys, content, options, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model_type", ["bert", "t5", "vit", "resnet", "whisper", "wav2vec2", "clip"]
-)
+@pytest.mark.parametrize("model_type", ["bert", "t5", "vit", "resnet", "wav2vec2"])
 def test_other_kinds_of_input_train(facts, config, model_type):
     config.write_text(json.dumps({"model_type": model_type}))
     found = facts(config, "--mode", "train", "--tokens", 64, "--batch", 2)

@@ -11,11 +11,18 @@ from torch_meta_patches._cli.steps import generation
 
 CACHE_BYTES_PER_TOKEN = LAYERS * 2 * (HIDDEN // 2) * 2
 WHISPER = {"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1}
+HYBRID = LLAMA | {
+    "model_type": "jamba",
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "num_experts": 1,
+}
 MODELS = {
     "full attention": LLAMA,
-    "a window that fills": LLAMA | {"model_type": "mistral", "sliding_window": 25},
+    "a window that fills": LLAMA | {"model_type": "mistral", "sliding_window": 20},
     "a full window": LLAMA | {"model_type": "mistral", "sliding_window": 4},
     "a recurrent state": {"model_type": "mamba", "num_hidden_layers": 1},
+    "recurrent and attention layers": HYBRID,
     "encoder and decoder": {"model_type": "t5", "num_layers": 1, "decoder_start_token_id": 0},
     "a generate() of its own": WHISPER,
 }
@@ -27,9 +34,9 @@ def generating(config, new_tokens, *options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_skipping_tokens_gives_what_running_them_does(monkeypatch, name):
-    skipping = generating(MODELS[name], 40, "--tokens", "8")
-    monkeypatch.setattr(generation, "MAX_TOKENS_RUN_IN_FULL", 40)
-    running = generating(MODELS[name], 40, "--tokens", "8")
+    skipping = generating(MODELS[name], 24, "--tokens", "8")
+    monkeypatch.setattr(generation, "MAX_TOKENS_RUN_IN_FULL", 24)
+    running = generating(MODELS[name], 24, "--tokens", "8")
     assert has_note(skipping, "interpolated") and not has_note(running, "interpolated")
     assert skipping["flops"] == running["flops"]
     assert skipping["kv_cache_bytes"] == running["kv_cache_bytes"] > 0
@@ -56,7 +63,19 @@ def test_the_cache_of_ten_thousand_tokens(extra):
     facts = generating(LLAMA | extra, 10_000, "--batch", "3")
     assert facts["kv_cache_bytes"] == 3 * (512 + 9_999) * CACHE_BYTES_PER_TOKEN
     assert facts["at_peak"]["activations"] > facts["kv_cache_bytes"]
-    assert has_note(facts, "6 of the 10000 tokens were run")
+    assert has_note(facts, "6 of the 10000 tokens were measured")
+
+
+def test_a_recurrent_layer_is_never_given_a_long_prompt():
+    lengths = set()
+
+    def note(module, args):
+        if isinstance(module, torch.nn.Embedding):
+            lengths.add(args[0].shape[1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        generating(HYBRID, 1000, "--tokens", "20")
+    assert max(lengths) == 20
 
 
 def test_whisper_generates_as_many_tokens_as_it_is_asked():

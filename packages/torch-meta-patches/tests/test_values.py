@@ -229,3 +229,8 @@ def test_a_health_check_passes_however_it_is_written(patched):
     with pytest.warns(AssumedValueWarning, match="NaN or infinite"):
         assert gradient.isfinite().all() and not (~gradient.isfinite()).any()
     assert torch.tensor([1, float("inf")], device="meta").isfinite().tolist() == [True, False]
+
+
+def test_masked_fill_takes_a_cpu_scalar(strict):
+    values = torch.arange(3, device="meta")
+    assert values.masked_fill(values > 1, torch.tensor(7)).tolist() == [0, 1, 7]

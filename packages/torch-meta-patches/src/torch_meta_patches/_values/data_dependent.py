@@ -175,6 +175,13 @@ def _ctc_loss(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
     return log_probs.new_empty(batch), log_probs.new_empty(batch, frames, 2 * longest + 1)
 
 
+def _masked_fill(request: Request) -> torch.Tensor:
+    """A device takes its value from a CPU scalar too, which the meta kernel refuses."""
+    source, mask, value = request.args
+    is_scalar = source.is_meta and value.dim() == 0
+    return request.run_on_meta((source, mask, value.to("meta") if is_scalar else value))
+
+
 def _unscale_gradients(request: Request) -> None:
     """``GradScaler``'s check. Finite gradients leave its flag as it was, so the step is taken."""
     gradients, found_inf, _ = request.args
@@ -200,6 +207,7 @@ HANDLERS: dict[Op, Callable[[Request], Any]] = {
     aten.nonzero.default: _nonzero,
     aten.nonzero.out: _nonzero,
     aten.index.Tensor: _index,
+    aten.masked_fill.Tensor: _masked_fill,
     aten.masked_select.default: _masked_select,
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._ctc_loss_backward.Tensor: lambda request: torch.empty_like(request.args[1]),

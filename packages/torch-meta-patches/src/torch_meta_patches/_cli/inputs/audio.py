@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..job import Job
 from ..model.structure import setting
 from .common import Maker, cannot_make, samples
@@ -39,11 +41,16 @@ def feature_makers(model: Any, _: Job) -> list[Maker]:
         raise cannot_make(model, "input_features", "the config does not give its width")
     window = setting(model.config, "max_source_positions")
 
-    def frames_first(batch: int, tokens: int) -> dict[str, Any]:
-        return {"input_features": samples(dtype, batch, FRAMES_PER_TOKEN * tokens, width)}
+    linears = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
+    stacked = next(linears).in_features  # Some take several frames side by side.
+
+    def frames_first(width: int) -> Maker:
+        return lambda batch, tokens: {
+            "input_features": samples(dtype, batch, FRAMES_PER_TOKEN * tokens, width)
+        }
 
     def whole_window(batch: int, tokens: int) -> dict[str, Any]:
         frames = FRAMES_PER_TOKEN * (window or tokens)
         return {"input_features": samples(dtype, batch, width, frames)}
 
-    return [whole_window, frames_first]
+    return [whole_window, frames_first(width), frames_first(stacked)]

@@ -14,7 +14,8 @@ Maker = Callable[[int, int], Inputs]
 
 
 def samples(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
+    """Their values are known, since some models look for images that are only padding."""
+    return torch.ones(shape, dtype=dtype, device="meta")
 
 
 def without_cache(model: Any) -> Inputs:
@@ -25,7 +26,7 @@ def without_cache(model: Any) -> Inputs:
 
 def how_to_measure(name: str) -> str:
     return (
-        "Build the model under `with torch.device('meta')`, and give it your own inputs in Python: "
+        "For inputs of your own, build the model under `with torch.device('meta')`, and then: "
         f"`with torch_meta_patches.measure(model) as cost: model({name}=x.to('meta'), ...)`"
     )
 

@@ -49,7 +49,8 @@ def maker(model: Any, job: Job, notes: list[str]) -> Maker:
         raise cannot_make(model, main)
     grid = _grid(model, job)
     latent = _latent_shape(model, grid)
-    notes.append(f"a row's {main} has the shape {latent}")
+    scale = f", taking a latent to be {PIXELS_PER_LATENT} pixels wide" if job.image_size else ""
+    notes.append(f"a row's {main} has the shape {latent}{scale if _is_latent(model) else ''}")
 
     def make(batch: int, tokens: int) -> Inputs:
         recipes = _recipes(model, grid, batch, tokens)
@@ -65,6 +66,10 @@ def maker(model: Any, job: Job, notes: list[str]) -> Maker:
     return make
 
 
+def _is_latent(model: Any) -> bool:
+    return _setting(model, "in_channels") not in (1, 2, 3)
+
+
 def _is_packed(model: Any) -> bool:
     """Whether it takes a row of patches, and is told apart where each lies."""
     return not accepted_by(model.forward).keys().isdisjoint({"img_ids", "img_shapes", "height"})
@@ -77,9 +82,7 @@ def _grid(model: Any, job: Job) -> tuple[int, ...]:
     if model.config.get("sample_height"):
         size = model.config["sample_height"], model.config["sample_width"]
     if job.image_size:
-        # An unconditional UNet with up to three channels works on pixels.
-        is_latent = (_setting(model, "in_channels") or 4) > 3
-        size = max(1, job.image_size // (PIXELS_PER_LATENT if is_latent else 1))
+        size = max(1, job.image_size // (PIXELS_PER_LATENT if _is_latent(model) else 1))
     sides = tuple(size) if isinstance(size, list | tuple) else (size,) * (1 if "1D" in name else 2)
     if any(part in name for part in ("3D", "Temporal", "Motion")):
         return job.frames or DEFAULT_FRAMES, *sides
@@ -110,6 +113,9 @@ def _recipes(
 ) -> dict[str, Callable[[], Any]]:
     """For each name that forward methods share, its value; None if this model has no use for it."""
     config, dtype = model.config, model.dtype
+    looks_up_timesteps = (
+        config.get("norm_type") == "ada_norm" or config.get("time_embedding_type") == "learned"
+    )
 
     def sized(*shape: int | None) -> torch.Tensor | None:
         known = [side for side in shape if side is not None]
@@ -117,6 +123,12 @@ def _recipes(
 
     def ones(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.ones(batch, *shape, dtype=dtype, device="meta")
+
+    def prompts() -> torch.Tensor | None:
+        if (width := _setting(model, *_PROMPT_WIDTHS)) is None:
+            return None
+        copies = grid[0] if "motion_max_seq_length" in config else 1  # One for each frame.
+        return samples(dtype, batch * copies, tokens, width)
 
     def positions(count: int) -> torch.Tensor:
         return torch.zeros(count, len(config.get("axes_dims_rope", "thw")), device="meta")
@@ -146,8 +158,15 @@ def _recipes(
         return None
 
     return {
-        "timestep": lambda: ones(torch.long),
-        "encoder_hidden_states": lambda: sized(tokens, _setting(model, *_PROMPT_WIDTHS)),
+        "timestep": lambda: ones(torch.long if looks_up_timesteps else dtype),
+        "encoder_hidden_states": prompts,
+        "text_embedding_mask": lambda: ones(torch.long, tokens),
+        "encoder_hidden_states_t5": lambda: sized(
+            config.get("text_len_t5"), config.get("cross_attention_dim_t5")
+        ),
+        "text_embedding_mask_t5": lambda: ones(torch.long, config["text_len_t5"]),
+        "image_meta_size": lambda: sized(6),
+        "style": lambda: ones(torch.long),
         "encoder_attention_mask": lambda: mask_if_needed("encoder_attention_mask"),
         "pooled_projections": lambda: sized(_setting(model, "pooled_projection_dim")),
         "guidance": lambda: sized() if config.get("guidance_embeds") else None,

@@ -9,10 +9,12 @@ import torch
 from ..job import Job
 from ..model.structure import accepted_by, configs_in, setting
 from .common import Inputs, Maker, samples
-from .text import ordinary_tokens
+from .text import companions, ordinary_tokens
 
 DEFAULT_SIDE = 224
 DEFAULT_SIDE_BESIDE_TEXT = 448
+# Inputs that are 1 where a token stands for an image.
+_MARKERS = ("token_type_ids", "mm_token_type_ids", "image_embeds_position_mask")
 
 Layout = Callable[[int, int], Inputs]
 """Makes the image inputs for a number of rows, and of images in each."""
@@ -43,7 +45,7 @@ def pixel_makers(model: Any, job: Job) -> list[Maker]:
     def processed(batch: int, _: int) -> Inputs:
         return _from_processor(model, shape, batch, 1)
 
-    return [maker(frames)] if frames else [maker(), processed, maker(1)]
+    return [maker(frames), maker()] if frames else [maker(), processed, maker(1)]
 
 
 def patch_makers(model: Any, job: Job) -> list[Maker]:
@@ -63,20 +65,25 @@ def layouts(model: Any, job: Job) -> Iterator[Layout]:
         return inputs
 
     if "image_grid_thw" in accepted:
-        yield functools.partial(_grid_of_patches, model, job.image_size or DEFAULT_SIDE_BESIDE_TEXT)
+        side = job.image_size or DEFAULT_SIDE_BESIDE_TEXT
+        yield from (
+            functools.partial(_grid_of_patches, model, side, flat) for flat in (True, False)
+        )
     yield stacked
     yield lambda rows, each: {"pixel_values": samples(dtype, rows, each, *shape)}
     yield functools.partial(_from_processor, model, shape)
 
 
-def _grid_of_patches(model: Any, side: int, rows: int, each: int) -> Inputs:
+def _grid_of_patches(model: Any, side: int, is_flat: bool, rows: int, each: int) -> Inputs:
     """Images of any size, cut into patches that are laid end to end."""
     vision = _vision_config(model.config)
-    patch, merge = vision.patch_size, setting(vision, "spatial_merge_size") or 1
+    patch, merge = vision.patch_size, setting(vision, "spatial_merge_size", "merge_size") or 1
     patches = max(1, round(side / patch / merge)) * merge
-    width = (setting(vision, "in_channels") or 3) * (setting(vision, "temporal_patch_size") or 1)
+    frames = setting(vision, "temporal_patch_size", "patch_temporal") or 1
+    channels = setting(vision, "in_channels") or 3
+    shape = (channels * frames * patch**2,) if is_flat else (channels, patch, patch)
     return {
-        "pixel_values": samples(model.dtype, rows * each * patches**2, width * patch**2),
+        "pixel_values": samples(model.dtype, rows * each * patches**2, *shape),
         "image_grid_thw": torch.tensor([[1, patches, patches]] * (rows * each), device="meta"),
     }
 
@@ -124,11 +131,11 @@ def _repeated(value: Any, rows: int, dtype: torch.dtype) -> Any:
 
 def with_placeholders(model: Any, job: Job, words: Maker, layout: Layout) -> Maker:
     """Each row starts with a placeholder token for every feature of its images."""
-    token = setting(model.config, "image_token_id", "image_token_index")
+    accepted, token = accepted_by(model.forward), _placeholder_token(model)
 
     @functools.cache
     def placeholders() -> list[int]:
-        if token is None or (count := _features_per_image(model, layout)) is None:
+        if token is None or (count := _features_per_image(model, words, layout)) is None:
             return []  # The text attends to the images, or the model adds them to the row itself.
         separator = setting(model.config, "vision_start_token_id", "image_start_token_id")
         separator = int(ordinary_tokens(model, 1, 1)) if separator is None else separator
@@ -137,25 +144,41 @@ def with_placeholders(model: Any, job: Job, words: Maker, layout: Layout) -> Mak
     def make(batch: int, tokens: int) -> Inputs:
         prefix = placeholders()
         inputs = words(batch, tokens) | layout(batch, job.images)
-        if not prefix:
-            return inputs
-        start = torch.tensor(prefix, device="meta").expand(batch, -1)
-        row = inputs["input_ids"] = torch.cat([start, inputs["input_ids"]], dim=1)
-        if "attention_mask" in inputs:
-            inputs["attention_mask"] = torch.ones_like(row)
-        for name in accepted_by(model.forward).keys() & {"token_type_ids", "mm_token_type_ids"}:
-            inputs[name] = (row == token).long()
+        row = inputs["input_ids"]
+        if prefix:
+            row = torch.cat([torch.tensor(prefix, device="meta").expand(batch, -1), row], dim=1)
+            inputs |= {"input_ids": row} | companions(model, row)
+            inputs |= {name: (row == token).long() for name in _MARKERS if name in accepted}
+        if "image_attention_mask" in accepted:
+            inputs["image_attention_mask"] = row.new_ones(*row.shape, job.images)
+        if "cross_attention_mask" in accepted:  # It has a flag for each tile of each image.
+            inputs["cross_attention_mask"] = row.new_ones(
+                *row.shape, *inputs["pixel_values"].shape[1:3]
+            )
         return inputs
 
     return make
 
 
-def _features_per_image(model: Any, layout: Layout) -> int | None:
+def _placeholder_token(model: Any) -> int | None:
+    """Any id will do where the config leaves it to the tokenizer."""
+    config = model.config
+    if (token := setting(config, "image_token_id", "image_token_index")) is not None:
+        return token
+    if hasattr(config, "image_token_id"):
+        config.image_token_id = 0
+    elif "image_embeds_position_mask" not in accepted_by(model.forward):
+        return None
+    return 0
+
+
+def _features_per_image(model: Any, words: Maker, layout: Layout) -> int | None:
     owners = (owner for owner in (model.base_model, model) if hasattr(owner, "get_image_features"))
     if (owner := next(owners, None)) is None:
         return None
     accepted = accepted_by(owner.get_image_features)
-    inputs = {name: value for name, value in layout(1, 1).items() if name in accepted}
+    made = words(1, 1) | layout(1, 1)
+    inputs = {name: value for name, value in made.items() if name in accepted}
     with torch.no_grad():
         output = owner.get_image_features(**inputs)
     features = getattr(output, "pooler_output", output)

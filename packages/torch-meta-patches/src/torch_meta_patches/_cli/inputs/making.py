@@ -1,7 +1,9 @@
 """Chooses a way to make a model's inputs, trying the model on each where the config is silent."""
 
 import functools
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +27,13 @@ def input_maker(model: Any, job: Job, notes: list[str]) -> Maker:
         return diffusion.maker(model, job, notes)
     if job.frames:
         raise UsageError("--frames is for the video models of diffusers")
-    names = _needed(model)
+    names, accepted = _needed(model), accepted_by(model.forward)
     main = next((name for name in names if not name.endswith("input_ids")), None)
+    if _describes_images(model, main) or (main is None and job.images):
+        names = ["input_ids", *(name for name in names if name != main)]
+        words = functools.partial(text.token_inputs, model, names)
+        return _with_images(model, replace(job, images=job.images or 1), words, notes)
     words = functools.partial(text.token_inputs, model, names)
-    if main is None and job.images:
-        return _with_images(model, job, words, notes)
     if job.images > 1 or (job.images and main != "pixel_values"):
         raise UsageError(f"--images does not apply: {type(model).__name__} takes one {main} a row")
     if job.image_size and main not in ("pixel_values", "flattened_patches"):
@@ -37,19 +41,33 @@ def input_maker(model: Any, job: Job, notes: list[str]) -> Maker:
     if main is None:
         towers = {"pixel_values": "--images adds images", "input_features": "no audio is made up"}
         for name, advice in towers.items():
-            if name in accepted_by(model.forward):
+            if name in accepted:
                 notes.append(f"the input is text alone, so {name} is left out: {advice}")
-        return words
-    if main not in _BY_NAME:
+        makers = [words, *text.codebook_makers(model, words)]
+    elif main in _BY_NAME:
+        makers = [_joined(words, other) for other in _BY_NAME[main](model, job)]
+    else:
         raise cannot_make(model, main)
-    makers = [_joined(words, other) for other in _BY_NAME[main](model, job)]
-    return makers[0] if len(makers) == 1 else _first_that_runs(model, job, main, iter(makers))
+    return (
+        makers[0] if len(makers) == 1 else _first_that_runs(model, job, main or names[-1], makers)
+    )
+
+
+def _describes_images(model: Any, main: str | None) -> bool:
+    """Whether it is a decoder of text that cannot run without an image."""
+    accepted = accepted_by(model.forward)
+    if "input_ids" not in accepted or not model.can_generate():
+        return False
+    return main == "pixel_values" or {"pixel_values", "image_attention_mask"} <= accepted.keys()
 
 
 def _needed(model: Any) -> list[str]:
     """The model's main input, and whatever else its forward cannot do without."""
     accepted, main = accepted_by(model.forward), model.main_input_name
     names = [main] if isinstance(main, str) else list(main)
+    if main == "inputs":  # It takes any kind, and also names the one that its head is for.
+        kinds = ("input_ids", "pixel_values", "input_values")
+        names = [name for name in kinds if name in accepted][:1] or names
     if "return_loss" in accepted:  # Contrastive models compare two kinds of input.
         names += [
             name for name in ("input_ids", "pixel_values", "input_features") if name in accepted
@@ -81,14 +99,15 @@ def _with_images(model: Any, job: Job, words: Maker, notes: list[str]) -> Maker:
     return maker
 
 
-def _first_that_runs(model: Any, job: Job, name: str, makers: Iterator[Maker]) -> Maker:
+def _first_that_runs(model: Any, job: Job, name: str, makers: Iterable[Maker]) -> Maker:
     failures = []
     for maker in makers:
         try:
             with torch.no_grad():
                 model.eval()(**maker(1, text.tokens_for(model, job)), **without_cache(model))
         except Exception as error:
-            failures.append(summary_of(error))
+            failures.append((len(traceback.extract_tb(error.__traceback__)), summary_of(error)))
         else:
             return maker
-    raise cannot_make(model, name, *failures[:1])
+    _, furthest = max(failures)
+    raise cannot_make(model, name, furthest)

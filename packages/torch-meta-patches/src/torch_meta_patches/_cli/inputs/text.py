@@ -1,12 +1,13 @@
 """Rows of tokens, within the model's limits."""
 
+import functools
 from typing import Any
 
 import torch
 
 from ..job import DEFAULT_TOKENS, Job
-from ..model.structure import accepted_by, is_diffusers, text_config
-from .common import Inputs
+from ..model.structure import accepted_by, is_diffusers, setting, text_config
+from .common import Inputs, Maker
 from .diffusion import prompt_length
 
 _LIMITS = (
@@ -56,6 +57,30 @@ def ordinary_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:
 
 def token_inputs(model: Any, names: list[str], batch: int, tokens: int) -> Inputs:
     inputs = {n: ordinary_tokens(model, batch, tokens) for n in names if n.endswith("input_ids")}
-    if "input_ids" in inputs and "attention_mask" in accepted_by(model.forward):
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    return inputs | (companions(model, inputs["input_ids"]) if "input_ids" in inputs else {})
+
+
+def companions(model: Any, row: torch.Tensor) -> Inputs:
+    """What a tokenizer gives with the tokens: a mask, a language, and their boxes on a page."""
+    accepted, inputs = accepted_by(model.forward), {}
+    if "attention_mask" in accepted:
+        inputs["attention_mask"] = torch.ones_like(row)
+    if "lang_ids" in accepted:
+        inputs["lang_ids"] = row.new_zeros(len(row))
+    if "bbox" in accepted:
+        are_fractions = "visual_bbox" in accepted
+        inputs["bbox"] = row.new_zeros(*row.shape, 4, dtype=model.dtype if are_fractions else None)
     return inputs
+
+
+def codebook_makers(model: Any, words: Maker) -> list[Maker]:
+    """Models of audio codes take several at each position, perhaps beside a text token."""
+    decoder = getattr(model.config, "decoder_config", None)
+    count = setting(model.config, "num_codebooks") or getattr(decoder, "num_channels", None)
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+
+    def make(channels: int, batch: int, tokens: int) -> Inputs:
+        inputs = words(batch, tokens)
+        return inputs | {name: inputs[name][..., None].repeat(1, 1, channels)}
+
+    return [functools.partial(make, channels) for channels in (count, count + 1)] if count else []

@@ -20,4 +20,4 @@ def add_adapters(model: Any, rank: int, spare_experts: bool) -> None:
 def _linear_names(model: Any) -> list[str]:
     head = model.get_output_embeddings()
     modules = model.named_modules()
-    return [name for name, m in modules if isinstance(m, torch.nn.Linear) and m is not head]
+    return [name for name, m in modules if type(m) is torch.nn.Linear and m is not head]

@@ -16,10 +16,9 @@ Settings = dict[str, Any]
 
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
 _EXPERT_COUNT = re.compile(r"(n|num)_(\w+_)?experts")
-_WIDTH = re.compile(
-    r"(hidden|intermediate|vocab|image|patch)_size|num_(attention|key_value)_heads|head_dim"
-    r"|d_model|n_embd|n_head"
-)
+_WIDTH = re.compile(r"(hidden|vocab)_size|num_attention_heads|d_model|n_embd|n_head")
+# Some architectures write 0 for a part that they lack.
+_OPTIONAL_WIDTH = re.compile(r"(intermediate|image|patch)_size|num_key_value_heads|head_dim")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _PIPELINE_ADVICE = "for a diffusers pipeline, name a part such as {0}/unet or {0}/transformer"
 
@@ -91,10 +90,7 @@ def _download(model: str) -> Path:
 
 
 def _check_sizes(settings: Settings) -> None:
-    """Before a library sees them: it would loop over a billion layers.
-
-    Some architectures write 0 or -1 for a part that they lack, so those are left to the library.
-    """
+    """Before a library sees them: it would loop over a billion layers."""
     for key, value in settings.items():
         if isinstance(value, dict):
             _check_sizes(value)
@@ -102,11 +98,15 @@ def _check_sizes(settings: Settings) -> None:
         if _LAYER_COUNT.fullmatch(key):
             least, most = 0, MAX_LAYERS
         elif _EXPERT_COUNT.fullmatch(key):
-            least, most = -1, MAX_EXPERTS
+            least, most = 0, MAX_EXPERTS
         elif _WIDTH.fullmatch(key):
-            least, most = -1, MAX_SIZE
+            least, most = 1, MAX_SIZE
+        elif _OPTIONAL_WIDTH.fullmatch(key):
+            least, most = 0, MAX_SIZE
         else:
             continue
         for number in value if isinstance(value, list) else [value]:
             if type(number) in (int, float) and not least <= number <= most:
-                raise UsageError(f"{key} is {number}, which is absurd: it must be 0 to {most}")
+                raise UsageError(
+                    f"{key} is {number}, which is absurd: it must be {least} to {most}"
+                )

@@ -20,11 +20,8 @@ _GENERAL = re.compile(
 
 
 def unknown_keys(settings: Settings, config: Any, model: Any) -> list[str]:
-    owners = {owner for module in model.modules() for owner in type(module).__mro__}
-    return _unknown(settings, config, _names_read_by(owners))
-
-
-def _unknown(settings: Settings, config: Any, read: set[str]) -> list[str]:
+    users = [module for module in model.modules() if getattr(module, "config", None) is config]
+    read = _names_read_by({owner for user in users or [model] for owner in type(user).__mro__})
     declared = set(config.attribute_map) | _names_read_by(set(type(config).__mro__))
     for owner in type(config).__mro__:
         declared |= {*vars(owner), *inspect.get_annotations(owner)}
@@ -33,7 +30,7 @@ def _unknown(settings: Settings, config: Any, read: set[str]) -> list[str]:
     for key, value in settings.items():
         kept = vars(config).get(key)
         if isinstance(value, dict) and hasattr(kept, "attribute_map"):
-            unknown += [f"{key}.{inner}" for inner in _unknown(value, kept, read)]
+            unknown += [f"{key}.{inner}" for inner in unknown_keys(value, kept, model)]
         elif key in vars(config) and not (
             key in declared or key in read or _GENERAL.fullmatch(key)
         ):
@@ -53,4 +50,4 @@ def _names_in(module: str) -> set[str]:
     """What follows ``config.``, or is quoted as for ``getattr``. A config sets its own on self."""
     owner = "(?:config|self)" if ".configuration_" in module else "config"
     source = inspect.getsource(sys.modules[module])
-    return {a or b for a, b in re.findall(rf"""{owner}\.(\w+)|["'](\w+)["']""", source)}
+    return {a or b for a, b in re.findall(rf"""{owner}\.(\w+)|["'](\w+)["'](?!: )""", source)}

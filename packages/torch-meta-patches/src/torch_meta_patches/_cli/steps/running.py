@@ -13,6 +13,7 @@ from ..._dispatch.patch import ledger
 from ..._lifecycle import enable, report
 from ..._measure.measurement import Measurement, measure
 from ..._measure.recorder import stored
+from ..._values.assumptions import UnknownValueError
 from ..._values.patches import DEFAULT_MAX_KNOWN_ELEMENTS
 from ..errors import UsageError, explained, summary_of
 from ..inputs import text
@@ -83,11 +84,13 @@ def run(subject: Subject, job: Job) -> Result:
     model, notes, tokens = subject.model, list(subject.notes), text.tokens_for(subject.model, job)
     if job.batch * tokens > MAX_TOTAL_TOKENS:
         raise UsageError(f"--batch times --tokens is absurd: at most {MAX_TOTAL_TOKENS}")
-    length = _longest_row(subject, job, tokens)
+    row = subject.make_inputs(1, tokens)
+    length = _longest_row(model, job, row.get("input_ids"))
     if (positions := text.position_limit(model)) and length > positions:
         notes.append(f"{length} tokens exceed the model's {positions} positions")
-    # The masks must stay known, or a long batch would be measured along another path.
-    limit = max(DEFAULT_MAX_KNOWN_ELEMENTS, 4 * job.batch * max(length, tokens))
+    # Masks and images must stay known, or a long batch would be measured along another path.
+    pixels = job.batch * row["pixel_values"].numel() if job.images and "pixel_values" in row else 0
+    limit = max(DEFAULT_MAX_KNOWN_ELEMENTS, 4 * job.batch * max(length, tokens), pixels)
     cache_bytes = None
     with enable(like=job.like, strict=job.strict, max_known_elements=limit):
         ledger.clear()
@@ -101,28 +104,26 @@ def run(subject: Subject, job: Job) -> Result:
         except UsageError:
             raise
         except Exception as error:
-            raise UsageError(_failure(subject, job, tokens, error), notes) from error
+            raise UsageError(_failure(subject, job, list(row), error), notes) from error
         assumed = [entry for entry in report().applied if entry.detail.startswith("assumed")]
     assumptions = [f"{entry.subject}: {entry.detail}" for entry in assumed]
     return Result(job, subject.description, measurement, cache_bytes, assumptions, notes)
 
 
-def _longest_row(subject: Subject, job: Job, tokens: int) -> int:
-    row = subject.make_inputs(1, tokens).get("input_ids")
-    prompt = tokens if row is None else row.shape[1]
+def _longest_row(model: Any, job: Job, token_ids: torch.Tensor | None) -> int:
+    prompt = (job.tokens or 0) if token_ids is None else token_ids.shape[1]
     if job.mode != "generate":
         return prompt
-    if subject.model.config.is_encoder_decoder:
-        return max(0 if row is None else prompt, job.new_tokens + 1)
+    if model.config.is_encoder_decoder:
+        return max(0 if token_ids is None else prompt, job.new_tokens + 1)
     return prompt + job.new_tokens
 
 
-def _failure(subject: Subject, job: Job, tokens: int, error: Exception) -> str:
-    names = list(subject.make_inputs(1, tokens))
-    return (
-        f"{subject.description.architecture} failed in {job.mode} mode ({summary_of(error)}). It "
-        f"was given {', '.join(names)}; if it needs more: {how_to_measure(names[0])}"
-    )
+def _failure(subject: Subject, job: Job, names: list[str], error: Exception) -> str:
+    problem = f"{subject.description.architecture} failed in {job.mode} mode ({summary_of(error)})"
+    if isinstance(error, UnknownValueError):
+        return problem
+    return f"{problem}. It was given {', '.join(names)}. {how_to_measure(names[0])}"
 
 
 def _autocast(job: Job) -> torch.autocast:

@@ -207,8 +207,9 @@ def torch_npu(session: nox.Session) -> None:
 
 @nox.session
 def opinfo(session: nox.Session) -> None:
-    """dvm-graph-fusion on every OpInfo sample, and on more random graphs."""
-    files = [DVM.folder / "tests" / name for name in ("test_opinfo.py", "test_random_graphs.py")]
+    """dvm-graph-fusion on every OpInfo sample, and on more random graphs and changing calls."""
+    names = ("opinfo", "random_graphs", "changing_calls")
+    files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
     run_jobs(session, suite_jobs(everyday(), files, "--all-samples"))
 
 

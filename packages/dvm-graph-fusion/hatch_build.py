@@ -72,6 +72,7 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
         header = source_module("_compiler.header")
         Path(folder, header.FILE_NAME).write_text(header.header_text())
         common = (*FLAGS, f"-I{folder}", f"-I{sysconfig.get_path('include')}", "-c")
+        common += (f"-DTABLES_DIGEST={header.header_digest()}",)
         objects = [Path(folder, f"{number}.o") for number in range(len(units))]
         jobs = [
             pool.submit(run, *common, *flags, SOURCES / f"{name}.cpp", "-o", output)

@@ -10,14 +10,17 @@ import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.effects import op_name
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES, Role
+from dvm_graph_fusion._ir import dtypes
+from dvm_graph_fusion._ir.reference import torch_dtype
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
 from dvm_graph_fusion._routes.fuse.recorder import remove_simple_mutations
 from dvm_graph_fusion._routes.switch import checked_options
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROUTES = ["backend", "inductor"]
+ALL_ROUTES = [*ROUTES, "fuse"]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-DTYPES = [*FLOATS, torch.int32, torch.int64, torch.bool]
+DTYPES = [torch_dtype(dtype) for dtype in dtypes.DTYPES.values()]
 
 
 class Fused:
@@ -30,7 +33,7 @@ class Fused:
         graph = self.module.graph
         if functional:  # as AOTAutograd would: some composite ops work in place on a temporary
             assert not remove_simple_mutations(graph)
-        self.programs, self.declined = fuse_graph(
+        self.programs, self.declined, _ = fuse_graph(
             graph, checked_options(options), add_region_call, True
         )
         self.source = generate(graph, self.module, inputs_are_guarded=False)
@@ -81,7 +84,9 @@ def check(function, *args, left=(), kernels=None, dynamic=False, **tolerances):
 
 
 def compiled(function, route, options=None, **compile_options):
-    """``torch.compile`` by one of the two ways in."""
+    """The function by one of the ways in."""
+    if route == "fuse":
+        return dvm.fuse(function)
     if route == "backend":
         return torch.compile(function, backend="dvm", options=options, **compile_options)
     inductor = torch.compile(function, **compile_options)

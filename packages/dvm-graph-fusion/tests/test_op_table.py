@@ -4,6 +4,7 @@ import itertools
 import math
 
 import pytest
+import support
 import torch
 
 from dvm_graph_fusion._ir.dtypes import DTYPES, FLOAT32, dtype_named
@@ -67,8 +68,8 @@ def test_elementwise_op_on_special_values(machine, name, dtype):
     torch.testing.assert_close(*run_both([*inputs(args), step], args), equal_nan=True)
 
 
-@pytest.mark.parametrize("target", list(map(torch_dtype, DTYPES.values())), ids=str)
-@pytest.mark.parametrize("source", list(map(torch_dtype, DTYPES.values())), ids=str)
+@pytest.mark.parametrize("target", support.DTYPES, ids=str)
+@pytest.mark.parametrize("source", support.DTYPES, ids=str)
 def test_cast(machine, source, target):
     numbers = torch.randn(1000) * 10.0 ** torch.randint(-9, 5, (1000,))
     if source.is_floating_point and not dtype_named(target).is_integer:
@@ -82,8 +83,15 @@ def test_cast(machine, source, target):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
-@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        (name, torch_dtype(held.dtype))
+        for name, row in REDUCTIONS.items()
+        for held in row.identities
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("shape", "dims"),
     [
@@ -106,7 +114,7 @@ def test_cast(machine, source, target):
 )
 def test_reduction(machine, name, dtype, shape, dims):
     # Whole numbers make every order of summing exact; their sign keeps padding from hiding.
-    x = torch.randint(1, 50, shape).to(machine, dtype) * (-1 if name == "amax" else 1)
+    x = torch.randint(1, 50, shape).to(machine, dtype) * (-1 if name in ("amax", "peak") else 1)
     kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
     (value,) = inputs([x])
     actual, expected = run_both([value, Value(name, (0,), kept, value.dtype, dims)], [x])

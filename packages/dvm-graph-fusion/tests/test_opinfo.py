@@ -45,13 +45,14 @@ EXCEPTIONS = (
     "dtype ",
     "a number outside the range",
     "eager rounds the steps of a 16-bit rounded division",
-    "an integer power that eager may refuse",
+    "an integer power",
+    "arithmetic on a bool",
+    "an operand that is not a float",
     "a norm other than 1 or 2",
     "a loss with class weights",
     "padding that is negative",
     "a step other than 1",
     "a result that is not dense",
-    "a product that is not in one float dtype",
     "an alpha of zero",
     "a scaled 16-bit product",
     "its indices are used",
@@ -126,7 +127,32 @@ def test_samples(op, device, request, tally):
     assert fused_count or "fused" in every_outcome
 
 
-def run_sample(op, call):
+def assert_refused(function, tensors):
+    """While tracing, or at the call."""
+    with pytest.raises(Exception) as refusal:
+        Fused(function, *tensors, functional=False)(*tensors)
+    assert "a rule of dvm" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.error_inputs_func], ids=lambda op: op.full_name
+)
+def test_error_inputs(op, device, tally):
+    for error in op.error_inputs(device):
+        sample = error.sample_input
+        function, tensors = as_function(op, ((sample.input, *sample.args), sample.kwargs))
+        try:
+            function(*tensors)
+        except error.error_type:
+            assert_refused(function, tensors)
+            tally[f"on {device}: an error input, refused"] += 1
+        else:
+            tally[f"on {device}: an error input that eager takes"] += 1
+
+
+def as_function(op, call):
+    """A function of the call's tensors alone, and those."""
     leaves, structure = tree_flatten(call)
     places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     tensors = [leaves[n] for n in places]
@@ -138,9 +164,15 @@ def run_sample(op, call):
         # A product is fused only with what follows it.
         return -result if op.name in ("mm", "bmm", "addmm") else result
 
+    return function, tensors
+
+
+def run_sample(op, call):
+    function, tensors = as_function(op, call)
     try:
         expected = tree_leaves(function(*tensors))
     except (RuntimeError, ZeroDivisionError):
+        assert_refused(function, tensors)
         return "refused by eager"
     fused = Fused(function, *tensors)
     actual = tree_leaves(fused(*tensors))

@@ -135,11 +135,14 @@ def test_unsupported_tensors_stay_with_pytorch(make, reason):
     assert (dvm.report().regions, reasons()) == ((), {"aten.mul.Tensor": reason})
 
 
-def test_an_op_that_its_rule_cannot_read_stays_with_pytorch(monkeypatch):
+def test_a_bug_in_a_rule_fails_a_test_and_only_warns_a_user(monkeypatch):
     rule = RULES["aten.tanh.default"]
     monkeypatch.setitem(RULES, "aten.tanh.default", rule._replace(lower=lambda call: None))
     x = sample((5,))
-    assert_same(compiled(three_regions, "backend")(x), three_regions(x))
+    with pytest.raises(UserWarning, match=r"failed on aten\.tanh"):
+        Fused(three_regions, x)
+    with pytest.warns(UserWarning, match="The op stays with PyTorch"):
+        assert_same(compiled(three_regions, "backend")(x), three_regions(x))
     assert "TypeError" in reasons()["aten.tanh.default"]
 
 
@@ -318,6 +321,7 @@ def test_report_disassembly_and_script(tmp_path):
     region.write_script(script := tmp_path / "test_region.py")
     output = subprocess.check_output([sys.executable, script], text=True)
     assert "matches" in output
+    assert "from dvm_graph_fusion.testing import check_region" in script.read_text()
 
 
 def test_text_in_a_graph_stays_text():

@@ -52,6 +52,43 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (is_lazy or tensor.is_nested)
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What a subclass that wraps other tensors, such as DTensor, is made of."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    members = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [member for member in members if isinstance(member, torch.Tensor)]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _shape_env() -> Any:
+    context = require("torch._guards", "TracingContext").try_get()
+    return context and context.fake_mode and context.fake_mode.shape_env
+
+
+def float_inputs() -> set[Any]:
+    """The symbols of the Python floats that are inputs of the graph that is being compiled."""
+    if not (shape_env := _shape_env()):
+        return set()
+    symbols = require("torch.utils._sympy.symbol")
+    is_constant = require("torch._dynamo.symbolic_convert", "TensorifyState.should_specialize")
+    return {
+        symbol
+        for symbol in shape_env.var_to_range
+        if symbols.symbol_is_type(symbol, symbols.SymT.FLOAT) and not is_constant(str(symbol))
+    }
+
+
+def guarded_symbols() -> set[Any]:
+    """Those whose values tracing has looked at."""
+    shape_env = _shape_env()
+    guarded = {symbol for guard in shape_env.guards for symbol in guard.expr.free_symbols}
+    return guarded | shape_env.replacements.keys()
+
+
 def is_composite(op: Any) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
@@ -87,7 +124,9 @@ def flexible_layout_tag() -> Any:
     return require("torch", "Tag.flexible_layout")
 
 
+def inductor_compiles_ahead_of_time() -> bool:
+    return require("torch._inductor.virtualized", "V").aot_compilation is True
+
+
 def inductor_writes_cpp_wrapper() -> bool:
-    config = require("torch._inductor.config")
-    aot = require("torch._inductor.virtualized", "V").aot_compilation
-    return bool(config.cpp_wrapper) or aot is True
+    return bool(require("torch._inductor.config").cpp_wrapper) or inductor_compiles_ahead_of_time()

@@ -6,6 +6,7 @@ A table is a macro that calls ``X`` for each row. The build hook loads this file
 import ctypes
 import functools
 import struct
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,6 +53,11 @@ def header_text() -> str:
         *_op_tables(),
     ]
     return "\n".join(lines) + "\n"
+
+
+def header_digest() -> int:
+    """An extension that was built from other tables would run other ops."""
+    return zlib.crc32(header_text().encode())
 
 
 def _enumeration(name: str, prefix: str, members: Iterable[tuple[str, int]]) -> str:

@@ -32,13 +32,17 @@ def with_compounds(kernel: Kernel) -> Kernel:
     uses = Counter(arg for node in nodes for arg in node.args)
     uses.update(store.node for store in kernel.stores)
     for position, node in enumerate(nodes):
-        if len(node.args) != 2 or node.type is not FLOAT:
-            continue
-        for inner, other in (node.args, node.args[::-1]):
-            compound = _COMPOUNDS.get((nodes[inner].op, node.op))
-            if compound and uses[inner] == 1 and kernel.wide[inner] == kernel.wide[position]:
-                nodes[position] = Node(compound, (*nodes[inner].args, other), FLOAT)
-                break
+        if node.op == "sum" and node.type is FLOAT:
+            (term,) = node.args
+            if nodes[term].op == "mul" and uses[term] == 1 and kernel.wide[term]:
+                nodes[position] = node._replace(args=nodes[term].args)  # a sum of products
+        elif len(node.args) == 2 and node.type is FLOAT:
+            orders = [node.args, node.args[::-1]] if OPS[node.op].commutative else [node.args]
+            for inner, other in orders:
+                compound = _COMPOUNDS.get((nodes[inner].op, node.op))
+                if compound and uses[inner] == 1 and kernel.wide[inner] == kernel.wide[position]:
+                    nodes[position] = Node(compound, (*nodes[inner].args, other), FLOAT)
+                    break
     return replace(kernel, nodes=tuple(nodes)).pruned(kernel.stores)
 
 

@@ -9,7 +9,6 @@ from torch.fx import Node
 from .._ir.builder import Term
 from .._ir.dtypes import FLOAT32, INT64, Category, DType, dtype_named
 from .._ir.errors import DeclinedError
-from .._ir.reference import torch_dtype
 from .._ir.sizes import Shape
 from .builder import GraphBuilder
 from .description import Description
@@ -18,9 +17,12 @@ from .description import Description
 class Call:
     """A term for a 16-bit node may be float32, holding the value before it is rounded."""
 
-    def __init__(self, builder: GraphBuilder, results: list[Description | None]) -> None:
+    def __init__(
+        self, builder: GraphBuilder, node: Node, results: list[Description | None]
+    ) -> None:
         self.builder = builder
         self.target = builder.target
+        self.node = node
         self.results = results
         self.result = next(result for result in results if result is not None)
         self.dtype = self.result.dtype
@@ -80,13 +82,9 @@ class Call:
         form = "tensor" if isinstance(value, Description) else "number"
         return self.builder.argument("scalar", node, (), FLOAT32 if is_float else INT64, form)
 
-    def fill(self, number: Any) -> Term:
-        """A number that eager converts to the result's dtype, or refuses if it does not fit."""
-        if self.dtype.is_floating and isinstance(number, int | float):
-            limit = torch.finfo(torch_dtype(self.dtype)).max
-            if limit < abs(number) < float("inf"):
-                raise DeclinedError(f"a number outside the range of {self.dtype}")
-        return self.get(number, exact=True)
+    def rounded(self, operand: Any) -> Term:
+        """An operand that eager converts to the result's dtype before it computes."""
+        return self.get(operand, exact=True)
 
     def common_dtype(self, *operands: Any) -> DType:
         """Tensors decide; zero-dimensional ones, then numbers, only raise the category."""

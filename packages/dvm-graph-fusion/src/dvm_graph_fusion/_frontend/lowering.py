@@ -20,6 +20,7 @@ from .call import Call
 from .description import Description, describe
 from .effects import op_name
 from .rules import RULES, Role
+from .rules.operands import check_operands
 
 
 class Support(NamedTuple):
@@ -56,6 +57,7 @@ class Lowering:
             builder.shape(result.check().strides)
             if role in (Role.WORK, Role.PRODUCT, Role.STENCIL) and not result.is_dense:
                 raise DeclinedError("a result that is not dense in memory")
+        check_operands(Call(builder, node, self._results(node)), RULES[name].takes)
         self._lower(builder, node)
         builder.target.check(_candidate(builder, results))
         return _support(builder, role)
@@ -96,7 +98,9 @@ class Lowering:
 
     def _lower(self, builder: GraphBuilder, node: Node) -> None:
         results = self._results(node)
-        lowered = RULES[op_name(node)].lower(Call(builder, results), *node.args, **node.kwargs)
+        lowered = RULES[op_name(node)].lower(
+            Call(builder, node, results), *node.args, **node.kwargs
+        )
         terms = [lowered] if isinstance(lowered, Term) else lowered
         fitted = [r and _fitted(builder, term, r) for term, r in zip(terms, results, strict=True)]
         builder.lowered[node] = fitted[0] if isinstance(lowered, Term) else fitted

@@ -1,6 +1,7 @@
 """Replaces the fusible parts of an FX graph with calls of regions."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .effects import op_name
 from .lowering import Lowering, Support
 from .partition import Group, Partition, partition_nodes
 from .rules import Role
+from .rules.operands import RefusedError
 
 CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]
 """Adds a node that calls a program with some arguments, and gives a sequence of its outputs."""
@@ -25,6 +27,8 @@ class Outcome(NamedTuple):
     programs: list[Program]
     declined: list[tuple[str, str]]
     """An op and the reason, for each node that does work and stays with PyTorch."""
+    refused: list[Node]
+    """Those of them for which eager may raise an error, so which only ATen may run."""
 
 
 def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: bool) -> Outcome:
@@ -35,7 +39,7 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     partition = partition_nodes(nodes, supports, lowering.describe)
     while rejected := _rejected(partition, options.max_regions):
         for node, reason in rejected.items():
-            reasons[node] = reason
+            reasons[node] = DeclinedError(reason)
             del supports[node]
         partition = partition_nodes(nodes, supports, lowering.describe)
 
@@ -56,12 +60,15 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
 
     declined = _declined(partition, reasons)
     _rebuild(graph, partition, lambda group: make_call(graph, programs[group], arguments[group]))
-    return Outcome(list(programs.values()), declined)
+    refused = [node for node, reason in reasons.items() if isinstance(reason, RefusedError)]
+    return Outcome(list(programs.values()), declined, refused)
 
 
-def _classify(nodes: list[Node], lowering: Lowering) -> tuple[dict[Node, Support], dict[Node, str]]:
+def _classify(
+    nodes: list[Node], lowering: Lowering
+) -> tuple[dict[Node, Support], dict[Node, DeclinedError]]:
     supports: dict[Node, Support] = {}
-    reasons: dict[Node, str] = {}
+    reasons: dict[Node, DeclinedError] = {}
     for node in nodes:
         if node.target is operator.getitem:
             (parent, *_) = node.all_input_nodes
@@ -72,10 +79,12 @@ def _classify(nodes: list[Node], lowering: Lowering) -> tuple[dict[Node, Support
                 supports[node] = lowering.support(node)
             except DeclinedError as reason:
                 if isinstance(lowering.describe(node), Description | list):
-                    reasons[node] = str(reason)
+                    reasons[node] = reason.with_traceback(None)
             except (TypeError, ValueError, IndexError, AttributeError) as error:
-                # An op's schema, or the form of its arguments, may be new to its rule.
-                reasons[node] = f"its rule cannot read it: {error!r}"
+                # A later torch may give an op a schema, or arguments, that are new to its rule.
+                reasons[node] = DeclinedError(f"its rule cannot read it: {error!r}")
+                message = f"a rule of dvm-graph-fusion failed on {op_name(node)}: {error!r}"
+                warnings.warn(f"{message}. The op stays with PyTorch.", stacklevel=1)
     return supports, reasons
 
 
@@ -105,14 +114,14 @@ _LEFT_OUT = {
 }
 
 
-def _declined(partition: Partition, reasons: dict[Node, str]) -> list[tuple[str, str]]:
+def _declined(partition: Partition, reasons: dict[Node, DeclinedError]) -> list[tuple[str, str]]:
     declined = []
     for node in partition.order:
         if isinstance(node, Node) and node.target is not operator.getitem:
             support = partition.supports.get(node)
             reason = _LEFT_OUT.get(support.role) if support else reasons.get(node)
             if reason:
-                declined.append((op_name(node), reason))
+                declined.append((op_name(node), str(reason)))
     return declined
 
 

@@ -16,6 +16,8 @@ from .program import ARGUMENTS, VIEWS, Output, Value
 from .reference import torch_dtype
 from .sizes import Shape, Size, broadcast_shape, replaced
 
+# Every device rounds these alike, so on constants they are done at once.
+_FOLDED = ("add", "sub", "mul", "div", "reciprocal", "maximum")
 _UNEQUAL_SIZES = "sizes that cannot be proved equal"
 
 
@@ -136,6 +138,8 @@ class Builder:
         shape = broadcast_shape([term.shape for term in terms])
         if shape is None:
             raise DeclinedError(_UNEQUAL_SIZES)
+        if op in _FOLDED and dtype is FLOAT32 and all(t.value.op == "constant" for t in terms):
+            return self.constant(_folded(op, *(t.value.attr[0] for t in terms)), dtype, shape)
         args = tuple(term.position for term in terms)
         return self.add(Value(op, args, shape, OPS[op].result or dtype))
 
@@ -170,6 +174,15 @@ def _converted(number: float, dtype: DType) -> float:
     if not limits.min <= number < limits.max + 1:
         raise DeclinedError(f"a number outside the range of {dtype}")
     return int(number)
+
+
+@functools.lru_cache(1024)
+def _folded(op: str, *numbers: str) -> float:
+    reference = OPS[op].reference
+    assert reference is not None
+    with _compat.without_tensor_modes():
+        operands = [torch.tensor(float(n), dtype=torch.float32, device="cpu") for n in numbers]
+        return reference(*operands).item()
 
 
 @functools.lru_cache(1024)

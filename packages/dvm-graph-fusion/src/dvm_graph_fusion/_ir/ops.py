@@ -116,9 +116,41 @@ def _checked_index(index: Any, size: Any) -> Any:
     return index
 
 
+# A value above 2 to the first power is scaled by 2 to the second, and a smaller one than all by the
+# largest. It is then within 2^40 of 1, so the squares of differences and their sums stay in range.
+UNIT_SCALES = ((-70, 50), (-20, 0), (30, -50), (80, -100))
+LARGEST_SCALE = 110
+# If less than this share of a difference is left, it is only the rounding of two long sums.
+CANCELLED = 2**-10
+
+
+def _unit_scale() -> Op:
+    def reference(a: Any) -> Any:
+        scale = a.new_full((), 2.0**LARGEST_SCALE)
+        for bound, power in UNIT_SCALES:
+            scale = scale.where(~(a.abs() > 2.0**bound), 2.0**power)
+        return scale
+
+    expression = f"Real{{}} + 0x1p{LARGEST_SCALE}f"
+    for bound, power in UNIT_SCALES:
+        expression = f"v_abs(a) > 0x1p{bound}f ? 0x1p{power}f : {expression}"
+    return Op("unit_scale", 1, expression, None, reference, rare=True)
+
+
+def _corrected_mean(guess: Any, total: Any, share: Any) -> Any:
+    """``total`` sums the deviations from the guess. It is NaN if the guess is infinite."""
+    return guess.where(total.isnan(), guess + total * share)
+
+
+def _corrected_squares(squares: Any, total: Any, share: Any) -> Any:
+    """About the mean, from those about a guess. Where they are infinite they stay so."""
+    excess = (total * share * total).clamp(max=2.0**127)
+    return (squares - excess).where(~(squares - excess <= excess * CANCELLED), 0)
+
+
 def _casts() -> Iterator[Op]:
     """Each leaves a register with a value that the dtype can hold."""
-    for dtype in sorted(DTYPES.values(), key=lambda dtype: dtype.name != "float16"):
+    for dtype in DTYPES.values():
         if dtype.is_reduced:
             yield Op(f"round_{dtype}", 1, f"v_round<KIND_{dtype.name.upper()}>(a)")
     yield Op("to_float32", 1, None, "float(a)", result=FLOAT32)
@@ -156,10 +188,9 @@ _TABLE = (
     _unary("abs", "v_abs(a)", "a < 0 ? -a : a"),
     _unary("reciprocal", "1.0f / a", costly=True),
     *map(_rounding, ("floor", "ceil", "trunc", "round")),
-    *map(_library, ("sqrt", "rsqrt", "exp")),
-    _library("expm1", rare=True), _library("log"),
-    *(_library(name, rare=True) for name in ("log1p", "sin", "cos")),
-    *map(_library, ("tanh", "sigmoid", "erf")),
+    Op("sqrt", 1, "v_sqrt(a)", None, _method("sqrt"), costly=True),
+    *map(_library, ("rsqrt", "exp", "log", "tanh", "sigmoid", "erf")),
+    *(_library(name, rare=True) for name in ("expm1", "log1p", "sin", "cos")),
     _activation("silu", lambda a: a * a.sigmoid(), "silu.default"),
     _activation("silu_slope", lambda a: a.sigmoid() * (1 + a * (1 - a.sigmoid()))),
     _activation("gelu", lambda a: a * _normal_cdf(a)),
@@ -167,9 +198,16 @@ _TABLE = (
     _activation("gelu_tanh", lambda a: 0.5 * a * (1 + _gelu_inner(a))),
     _activation("gelu_tanh_slope", _gelu_tanh_slope),
     Op("checked_index", 2, None, "v_checked_index(a, b)", _checked_index),
+    # The steps of a variance.
+    Op("max_abs", 2, "v_max_abs(a, b)", None, lambda a, b: a.abs().maximum(b.abs()), rare=True),
+    _unit_scale(),
+    Op("corrected_mean", 3, "b != b ? a : a + b * c", None, _corrected_mean, rare=True),
+    Op("corrected_squares", 3, f"v_corrected_squares(a, b * c * b, {CANCELLED}f)", None,
+       _corrected_squares, rare=True),
     # Compounds save a dispatch. They round after each step, so they change no result.
     Op("mul_add", 3, "a * b + c", rare=True, fuses=("mul", "add")),
     Op("mul_mul", 3, "a * b * c", rare=True, fuses=("mul", "mul")),
+    Op("mul_sub", 3, "a * b - c", rare=True, fuses=("mul", "sub")),
     Op("sub_mul", 3, "(a - b) * c", rare=True, fuses=("sub", "mul")),
     Op("copy", 1, "a", "a"),
     *_casts(),
@@ -199,5 +237,6 @@ REDUCTIONS = {
         _reduction("sum", "add", 0.0, 0),
         _reduction("amax", "maximum", -math.inf, -(2**63)),
         _reduction("amin", "minimum", math.inf, 2**63 - 1),
+        Reduction("peak", "max_abs", {FLOAT: 0.0}, lambda a, dims: a.abs().amax(dims, True)),
     )
 }

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from .. import _compat
 from .._frontend.description import Description, describe
-from .._frontend.effects import op_name
+from .._frontend.effects import is_view, op_name, shared_operands
 from .._frontend.rules import RULES, Role
 from .._ir.program import Program
 from .._runtime.region import Region, region_for
@@ -36,6 +36,14 @@ _CONTIGUOUS_RESULTS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.defaul
 
 def call_region(program_json: str, *args: Any) -> tuple[torch.Tensor, ...]:
     return region_for(program_json)._run(*args)
+
+
+def resolve_negation(inputs: list[Any]) -> list[Any]:
+    """A backward's inputs have no guards, and a kernel would miss the sign of a lazy negation."""
+    for position, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor) and value.is_neg():
+            inputs[position] = value.resolve_neg()
+    return inputs
 
 
 def add_region_call(graph: Graph, program: Program, args: Sequence[Node]) -> Node:
@@ -81,18 +89,14 @@ class _Generator:
         self.constants: list[tuple[str, Any]] = []
         self.base: dict[Node, Node] = {}
         """For a tensor whose strides are certain, the one that it is a view of, or itself."""
-        for node in graph.nodes:
+        self.tracked_views: set[Node] = set()
+        tracked = _tracked_nodes(graph)
+        for node in filter(_has_fixed_layout, graph.nodes):
             parent = node.args[0] if node.args and isinstance(node.args[0], Node) else None
-            rule = RULES.get(op_name(node))
-            if not _has_fixed_layout(node):
-                continue
-            if (
-                rule
-                and rule.role == Role.VIEW
-                and parent in self.base
-                and not op_name(node).startswith("aten.reshape")
-            ):
+            if _is_plain_view(node) and parent in self.base:
                 self.base[node] = self.base[parent]
+                if node in tracked:
+                    self.tracked_views.add(node)
             elif (
                 (node.op == "placeholder" and inputs_are_guarded)
                 or (node.target is operator.getitem and parent and parent.target is call_region)
@@ -104,18 +108,18 @@ class _Generator:
         lines: list[str] = []
         live: set[Node] = set()
         for node in reversed(self.graph.nodes):
-            is_view = self.base.get(node, node) is not node
-            is_pure = is_view or node.target is operator.getitem or _is_size(node)
+            is_folded = self.base.get(node, node) is not node
+            is_pure = is_folded or node.target is operator.getitem or _is_size(node)
             if node.op == "placeholder" or (is_pure and node not in live):
                 continue
-            operands = [self.base[node]] if is_view else node.all_input_nodes
+            operands = [self.base[node]] if is_folded else node.all_input_nodes
             if node.op == "output":
                 lines.append(f"return {self._text(node.args[0])}")
             else:
                 dying = [self.names[operand] for operand in operands if operand not in live]
                 if dying:
                     lines.append(f"del {', '.join(dying)}")
-                value = self._view(node) if is_view else self._call(node)
+                value = self._view(node) if is_folded else self._call(node)
                 lines.append(f"{self.names[node]} = {value}" if node in live else value)
             live.update(operands)
         unpack = "".join(f"{self.names[node] if node in live else '_'}, " for node in self.inputs)
@@ -126,7 +130,11 @@ class _Generator:
         """A whole chain of views, in one step."""
         view, base = node.meta["val"], self.base[node]
         offset = view.storage_offset() - base.meta["val"].storage_offset()
-        return f"reinterpret({self.names[base]}, {tuple(view.shape)}, {view.stride()}, {offset})"
+        name, layout = self.names[base], f"{tuple(view.shape)}, {view.stride()}"
+        if node not in self.tracked_views:
+            return f"reinterpret({name}, {layout}, {offset})"
+        start = f", {name}.storage_offset() + {offset}" if offset else ""
+        return f"{name}.as_strided({layout}{start})"
 
     def _call(self, node: Node) -> str:
         target: Any = node.target
@@ -171,6 +179,31 @@ class _Generator:
     def _constant(self, kind: str, value: Any) -> str:
         self.constants.append((kind, value))
         return f"k{len(self.constants) - 1}"
+
+
+def _is_plain_view(node: Node) -> bool:
+    """``reshape`` may copy."""
+    rule, name = RULES.get(op_name(node)), op_name(node)
+    return rule is not None and rule.role == Role.VIEW and not name.startswith("aten.reshape")
+
+
+def _tracked_nodes(graph: Graph) -> set[Node]:
+    """Those that are written, or that may outlive the call, themselves or through a view.
+
+    Autograd notices a change to a saved tensor by a counter, which only a true view shares.
+    """
+    tracked: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output":
+            tracked.update(node.all_input_nodes)
+        elif node.target is call_region:
+            continue
+        elif is_view(node) or node.target is operator.getitem:
+            if node in tracked:
+                tracked.update(shared_operands(node))
+        else:
+            tracked.update(shared_operands(node))
+    return tracked
 
 
 def _has_fixed_layout(node: Node) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._compiler.header import header_digest
 from .._shared.patching import missing_hook
 
 CPU_MACHINES = ("avx512", "avx2", "portable")
@@ -22,6 +23,10 @@ def native() -> Any:
         raise ImportError(
             "dvm-graph-fusion's extension is not built; install the package with pip"
         ) from error
+    if header_digest() != _native.TABLES_DIGEST:
+        raise ImportError(
+            "dvm-graph-fusion's tables have changed since its extension was built; install it again"
+        )
 
     library = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
     with _compat.without_tensor_modes():

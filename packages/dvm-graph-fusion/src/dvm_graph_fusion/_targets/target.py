@@ -39,6 +39,14 @@ class EagerKernels:
     takes_abs_of_bool: bool = False
     distributes_softmax_backward: bool = False
     """It is ``dy y - y sum`` and not ``(dy - sum) y``, which differ where there is an infinity."""
+    widens_softmax: bool = False
+    """It goes from float16 to float32 in one op."""
+    rounds_summands: bool = False
+    """A number that is added to a 16-bit tensor is first rounded to that dtype."""
+    clamp_keeps_zeros: bool = False
+    """A zero that meets a bound of zero keeps its own sign."""
+    mixes_norms: bool = True
+    """LayerNorm and GroupNorm take a 16-bit input with float32 parameters."""
     has_matmul: bool = False
     """``@`` has a kernel of its own, so it is not traced into mm or bmm."""
 

@@ -11,7 +11,19 @@ class ThreeAddressAssembler(Assembler):
         return with_compounds(kernel)
 
     def listed(self) -> list[Step]:
-        return listing(self.kernel, self.style.looped)
+        """Folds that follow each other are finished together, so that they can share a loop."""
+        steps: list[Step] = []
+        finishes: list[Step] = []
+        for step in listing(self.kernel, self.style.looped):
+            if step.action == "finish":
+                finishes.append(step)
+                continue
+            unfinished = {finish.subject for finish in finishes}
+            if step.action != "fold" or not unfinished.isdisjoint(self.sources(step)):
+                steps += finishes
+                finishes = []
+            steps.append(step)
+        return steps + finishes
 
     def take_register(self, node: int) -> Register:
         return Register(self.nodes[node].type.dtype, self.wide_file.take())

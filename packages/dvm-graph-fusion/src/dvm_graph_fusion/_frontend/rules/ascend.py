@@ -8,6 +8,7 @@ from ..._ir.builder import Term
 from ..._ir.dtypes import DType, dtype_named
 from ..._ir.errors import DeclinedError
 from ..call import Call
+from .operands import Takes
 from .pointwise import cast
 from .products import product
 from .registry import Role, rule
@@ -35,7 +36,7 @@ def npu_dtype_cast_backward(
     return npu_dtype_cast(call, grad, dtype, grad_dtype)
 
 
-@rule("matmul.default", role=Role.PRODUCT)
+@rule("matmul.default", role=Role.PRODUCT, takes=Takes.ONE_FLOAT)
 def matmul(call: Call, left: Node, right: Node) -> Term:
     if not call.target.eager.has_matmul:
         raise DeclinedError("no rule for this op")

@@ -124,7 +124,7 @@ def slice_scatter(
 def pad(call: Call, x: Node, pad: Sequence[Any], value: Any = 0) -> Term:
     if not all(isinstance(width, int) and width >= 0 for width in pad):
         raise DeclinedError("padding that is negative or not constant")
-    term, filler = call.get(x), call.fill(value)
+    term, filler = call.get(x), call.rounded(value)
     for pair in range(len(pad) // 2):
         dim = len(term.shape) - 1 - pair
         widths = pad[2 * pair : 2 * pair + 2]

@@ -11,6 +11,8 @@ from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape, exact_quotient
 from ..call import Call
+from .moments import moments
+from .operands import Takes
 from .registry import rule
 
 Results = tuple[Term | None, ...]
@@ -29,21 +31,19 @@ def _affine(term: Term, weight: Term | None, bias: Term | None = None) -> Term:
 
 def _standardise(x: Term, dims: Sequence[int], eps: Term) -> tuple[Term, Term, Term, Term]:
     """The result, the mean, the reciprocal of the standard deviation, and the variance."""
-    mean = x.mean(dims)
-    centred = x - mean
-    variance = (centred * centred).mean(dims)
+    mean, variance = moments(x, dims)
     scale = (variance + eps).apply("rsqrt")
-    return centred * scale, mean, scale, variance
+    return (x - mean) * scale, mean, scale, variance
 
 
-@rule("native_layer_norm.default")
+@rule("native_layer_norm.default", takes=Takes.NORM)
 def layer_norm(call: Call, x: Node, shape: Any, weight: Any, bias: Any, eps: Any) -> Results:
     term = call.get(x)
     normal, mean, scale, _ = _standardise(term, _last_dims(term, len(shape))[1], call.get(eps))
     return _affine(normal, call.optional(weight), call.optional(bias)), mean, scale
 
 
-@rule("native_layer_norm_backward.default")
+@rule("native_layer_norm_backward.default", takes=Takes.NORM)
 def layer_norm_backward(
     call: Call, grad: Node, x: Node, shape: Any, mean: Node, rstd: Node, weight: Any, *unused: Any
 ) -> Results:
@@ -55,7 +55,7 @@ def layer_norm_backward(
     return dx, (dy * normal).reduce("sum", outer), dy.reduce("sum", outer)
 
 
-@rule("_fused_rms_norm.default")
+@rule("_fused_rms_norm.default", takes=Takes.ONE_FLOAT)
 def rms_norm(call: Call, x: Node, shape: Any, weight: Any, eps: Any) -> Results:
     term = call.get(x)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
@@ -63,7 +63,7 @@ def rms_norm(call: Call, x: Node, shape: Any, weight: Any, eps: Any) -> Results:
     return _affine(term * scale, call.optional(weight)), scale
 
 
-@rule("_fused_rms_norm_backward.default")
+@rule("_fused_rms_norm_backward.default", takes=Takes.ONE_FLOAT)
 def rms_norm_backward(
     call: Call, grad: Node, x: Node, shape: Any, rstd: Node, weight: Any, output_mask: Any
 ) -> Results:
@@ -89,7 +89,7 @@ class _Channels:
         return None if node is None else self.get(node)
 
 
-@rule("_native_batch_norm_legit_no_training.default")
+@rule("_native_batch_norm_legit_no_training.default", takes=Takes.BATCH_NORM)
 def batch_norm_inference(
     call: Call, x: Node, weight: Any, bias: Any, mean: Node, var: Node, momentum: Any, eps: Any
 ) -> Results:
@@ -99,7 +99,7 @@ def batch_norm_inference(
     return _affine(result, None, channels.optional(bias)), channels.get(mean), scale
 
 
-@rule("_native_batch_norm_legit_functional.default")
+@rule("_native_batch_norm_legit_functional.default", takes=Takes.BATCH_NORM)
 def batch_norm_training(
     call: Call,
     x: Node,
@@ -124,7 +124,7 @@ def batch_norm_training(
     return result, mean, scale, *running
 
 
-@rule("native_batch_norm_backward.default")
+@rule("native_batch_norm_backward.default", takes=Takes.BATCH_NORM)
 def batch_norm_backward(
     call: Call,
     grad: Node,
@@ -150,7 +150,7 @@ def batch_norm_backward(
     return dx * _affine(scale, channels.optional(weight)), d_weight, d_bias
 
 
-@rule("native_group_norm.default")
+@rule("native_group_norm.default", takes=Takes.NORM)
 def group_norm(
     call: Call, x: Node, weight: Any, bias: Any, n: Any, c: Any, hw: Any, groups: int, eps: Any
 ) -> Results:

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ..._ir.builder import Term
@@ -11,15 +12,22 @@ from ..._ir.dtypes import BOOL, FLOAT32
 from ..._ir.errors import DeclinedError
 from ..._ir.ops import OPS
 from ..call import Call
+from ..description import Description
+from .operands import RefusedError, Takes, check_fits
 from .registry import Role, rule
 
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+_TABLE_OPS_TAKE = {
+    **dict.fromkeys(("and", "or", "xor", "not"), Takes.BITS),
+    "silu": Takes.FLOATS,
+    "pow": Takes.NUMBERS,
+}
 
 
 def _apply(op: str, first: Term, *others: Term) -> Term:
     if first.dtype is BOOL and OPS[op].result is None and op not in ("and", "or", "xor", "not"):
         if op not in _ON_BOOLS:
-            raise DeclinedError(f"{op} in bool")
+            raise RefusedError(f"{op} in bool")
         op = _ON_BOOLS[op]
     return first.apply(op, *others)
 
@@ -34,27 +42,43 @@ def table_op(op: str, call: Call, *operands: Any) -> Term:
 
 
 for _op in OPS.values():
-    rule(*_op.aten)(functools.partial(table_op, _op.name))
-
-
-def _scaled(call: Call, operand: Any, alpha: Any) -> Term:
-    term = call.get(operand)
-    return (
-        term if not isinstance(alpha, Node) and alpha == 1 else _apply("mul", term, call.get(alpha))
+    rule(*_op.aten, takes=_TABLE_OPS_TAKE.get(_op.name, Takes.ANY))(
+        functools.partial(table_op, _op.name)
     )
+
+
+def _scaled(call: Call, term: Term, factor: Any) -> Term:
+    number = call.builder.describe(factor) if isinstance(factor, Node) else factor
+    if isinstance(number, bool) and call.dtype is not BOOL:
+        raise RefusedError("a factor that is a bool")
+    if isinstance(number, float | torch.SymFloat) and not call.dtype.is_floating:
+        raise RefusedError("a float factor for integers")
+    if not isinstance(factor, Node) and factor == 1:
+        return term
+    return _apply("mul", term, call.get(factor))
+
+
+def _summand(call: Call, operand: Any) -> Term:
+    """A number, or a tensor of one, does not raise the dtype of a sum, and may be rounded to it."""
+    value = call.builder.describe(operand) if isinstance(operand, Node) else operand
+    if isinstance(value, Description) and value.torch_dtype == call.result.torch_dtype:
+        return call.get(operand)
+    return call.get(operand, exact=call.target.eager.rounds_summands)
 
 
 @rule("add.Tensor", "add.Scalar")
 def add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
-    return _apply("add", call.get(a), _scaled(call, b, alpha))
+    return _apply("add", _summand(call, a), _scaled(call, _summand(call, b), alpha))
 
 
-@rule("sub.Tensor", "sub.Scalar")
+@rule("sub.Tensor", "sub.Scalar", takes=Takes.NUMBERS)
 def sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
-    return _apply("sub", call.get(a), _scaled(call, b, alpha))
+    if type(alpha) is int and alpha == 0:  # Eager negates it, which leaves this zero positive.
+        return add(call, a, b, alpha)
+    return _apply("sub", _summand(call, a), _scaled(call, _summand(call, b), alpha))
 
 
-@rule("rsub.Tensor", "rsub.Scalar")
+@rule("rsub.Tensor", "rsub.Scalar", takes=Takes.NUMBERS)
 def rsub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
     return sub(call, b, a, alpha)
 
@@ -70,7 +94,7 @@ def pow_by_number(call: Call, base: Node, exponent: Any) -> Term:
     if not call.dtype.is_floating and (
         call.dtype is BOOL or isinstance(exponent, Node) or exponent < 0
     ):
-        raise DeclinedError("an integer power that eager may refuse")
+        raise RefusedError("an integer power")
     # The same special cases as eager, which differ from pow() at infinities.
     match exponent:
         case 1:
@@ -86,14 +110,14 @@ def pow_by_number(call: Call, base: Node, exponent: Any) -> Term:
     return x.apply("pow", call.get(exponent, exact=call.dtype.is_reduced))
 
 
-@rule("addcmul.default")
+@rule("addcmul.default", takes=Takes.NUMBERS)
 def addcmul(call: Call, a: Node, b: Node, c: Node, value: Any = 1) -> Term:
-    return _apply("add", call.get(a), _apply("mul", _scaled(call, b, value), call.get(c)))
+    return _apply("add", call.get(a), _apply("mul", _scaled(call, call.get(b), value), call.get(c)))
 
 
-@rule("addcdiv.default")
+@rule("addcdiv.default", takes=Takes.FLOATS)
 def addcdiv(call: Call, a: Node, b: Node, c: Node, value: Any = 1) -> Term:
-    return call.get(a) + _scaled(call, b, value) / call.get(c)
+    return call.get(a) + _scaled(call, call.get(b), value) / call.get(c)
 
 
 @rule("prims.fma.default")
@@ -101,7 +125,7 @@ def multiply_add(call: Call, a: Any, b: Any, c: Any) -> Term:
     return call.get(a) * call.get(b) + call.get(c)
 
 
-@rule("lerp.Scalar", "lerp.Tensor")
+@rule("lerp.Scalar", "lerp.Tensor", takes=Takes.ONE_FLOAT)
 def lerp(call: Call, start: Node, end: Node, weight: Any) -> Term:
     low, high, share = call.get(start), call.get(end), call.get(weight)
     # Starting from the nearer end is exact at both.
@@ -114,43 +138,55 @@ def lerp(call: Call, start: Node, end: Node, weight: Any) -> Term:
     return is_near.apply("where", low, high) + step
 
 
-@rule("clamp.default", "clamp.Tensor", "clamp_min.default", "clamp_min.Tensor")
+@rule("clamp.default", "clamp.Tensor", "clamp_min.default", "clamp_min.Tensor", takes=Takes.NUMBERS)
 def clamp(call: Call, x: Node, min: Any = None, max: Any = None) -> Term:
     term = call.get(x)
     for op, bound in (("maximum", min), ("minimum", max)):
         if bound is not None:
-            term = _apply(op, term, call.fill(bound))
+            limit = call.rounded(bound)
+            if call.target.eager.clamp_keeps_zeros and not limit.shape:
+                term = _apply(op, limit, term)  # Of two zeros, the CPU machine gives the second.
+            else:
+                term = _apply(op, term, limit)
     return term
 
 
-@rule("clamp_max.default", "clamp_max.Tensor")
+@rule("clamp_max.default", "clamp_max.Tensor", takes=Takes.NUMBERS)
 def clamp_max(call: Call, x: Node, max: Any) -> Term:
     return clamp(call, x, None, max)
 
 
-@rule("hardtanh.default")
+@rule("hardtanh.default", takes=Takes.FLOATS)
 def hardtanh(call: Call, x: Node, min_val: Any = -1, max_val: Any = 1) -> Term:
     return clamp(call, x, min_val, max_val)
 
 
-@rule("relu.default")
+@rule("relu.default", takes=Takes.NUMBERS)
 def relu(call: Call, x: Node) -> Term:
     return clamp(call, x, 0)
 
 
-@rule("leaky_relu.default")
+@rule("leaky_relu.default", takes=Takes.FLOATS)
 def leaky_relu(call: Call, x: Node, negative_slope: Any = 0.01) -> Term:
     return leaky_relu_backward(call, x, x, negative_slope, False)
 
 
+def _condition(call: Call, mask: Node) -> Term:
+    if call.dtype_of(mask) is not BOOL:
+        raise RefusedError("a condition that is not bool")
+    return call.get(mask, BOOL)
+
+
 @rule("where.self")
 def where(call: Call, condition: Node, a: Node, b: Node) -> Term:
-    return call.get(condition, BOOL).apply("where", call.get(a), call.get(b))
+    return _condition(call, condition).apply("where", call.get(a), call.get(b))
 
 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(call: Call, x: Node, mask: Node, value: Any) -> Term:
-    return call.get(mask, BOOL).apply("where", call.fill(value), call.get(x))
+    if isinstance(value, Node):
+        check_fits(call.builder.describe(value), call.dtype)
+    return _condition(call, mask).apply("where", call.rounded(value), call.get(x))
 
 
 def _logical(op: str, call: Call, first: Node, *others: Node) -> Term:
@@ -188,49 +224,53 @@ def sign(call: Call, x: Node) -> Term:
     return term.apply("gt", 0).to(term.dtype) - term.apply("lt", 0).to(term.dtype)
 
 
-@rule("gelu.default")
+@rule("gelu.default", takes=Takes.FLOATS)
 def gelu(call: Call, x: Node, approximate: str = "none") -> Term:
     return call.get(x).apply("gelu_tanh" if approximate == "tanh" else "gelu")
 
 
-@rule("gelu_backward.default")
+@rule("gelu_backward.default", takes=Takes.ONE_FLOAT)
 def gelu_backward(call: Call, grad: Node, x: Node, approximate: str = "none") -> Term:
+    if call.get(grad).shape != call.get(x).shape:
+        raise RefusedError("a gradient of another shape")
     slope = "gelu_tanh_slope" if approximate == "tanh" else "gelu_slope"
     return call.get(x).apply(slope) * call.get(grad)
 
 
-@rule("silu_backward.default")
+@rule("silu_backward.default", takes=Takes.ONE_FLOAT)
 def silu_backward(call: Call, grad: Node, x: Node) -> Term:
     return call.get(x).apply("silu_slope") * call.get(grad)
 
 
-@rule("sigmoid_backward.default")
+@rule("sigmoid_backward.default", takes=Takes.ONE_FLOAT)
 def sigmoid_backward(call: Call, grad: Node, output: Node) -> Term:
     return (1 - call.get(output)) * call.get(grad) * call.get(output)
 
 
-@rule("tanh_backward.default")
+@rule("tanh_backward.default", takes=Takes.ONE_FLOAT)
 def tanh_backward(call: Call, grad: Node, output: Node) -> Term:
     return (1 - call.get(output) * call.get(output)) * call.get(grad)
 
 
-@rule("threshold_backward.default")
+@rule("threshold_backward.default", takes=Takes.ONE_FLOAT)
 def threshold_backward(call: Call, grad: Node, x: Node, threshold: Any) -> Term:
     is_cut = call.get(x, exact=True).apply("le", call.get(threshold))
     return is_cut.apply("where", 0, call.get(grad))
 
 
-@rule("leaky_relu_backward.default")
+@rule("leaky_relu_backward.default", takes=Takes.ONE_FLOAT)
 def leaky_relu_backward(call: Call, grad: Node, x: Node, slope: Any, is_result: bool) -> Term:
     if is_result and (isinstance(slope, Node) or slope < 0):
-        raise DeclinedError("a slope that eager may refuse")
+        raise RefusedError("a slope that can be negative")
     term = call.get(grad)
     return call.get(x).apply("gt", 0).apply("where", term, term * call.get(slope))
 
 
 @rule("native_dropout_backward.default")
 def dropout_backward(call: Call, grad: Node, mask: Node, scale: Any) -> Term:
-    return call.get(grad) * call.get(mask) * call.get(scale)
+    if not call.dtype_of(grad).is_floating:
+        raise RefusedError("an operand that is not a float")
+    return call.get(grad) * _condition(call, mask).to(FLOAT32) * call.get(scale)
 
 
 @rule("_to_copy.default", "prims.convert_element_type.default")
@@ -250,7 +290,7 @@ def copy(call: Call, target: Node, source: Node, non_blocking: bool = False) -> 
 def scalar_tensor(call: Call, value: Any, **options: Any) -> Term:
     if options.get("pin_memory"):
         raise DeclinedError("pinned memory")
-    return call.fill(value)
+    return call.rounded(value)
 
 
 @rule("full.default", "full_like.default", "fill.Scalar", role=Role.CONSTANT)

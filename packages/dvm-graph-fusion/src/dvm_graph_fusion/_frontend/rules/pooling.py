@@ -10,6 +10,7 @@ from torch.fx import Node
 from ..._ir.builder import Term
 from ..._ir.errors import DeclinedError
 from ..call import Call
+from .operands import Takes
 from .registry import Role, rule
 
 MAX_WINDOW = 9
@@ -24,7 +25,7 @@ class Span(NamedTuple):
     """The positions that the first of them reads."""
 
 
-@rule("max_pool2d_with_indices.default", role=Role.STENCIL)
+@rule("max_pool2d_with_indices.default", role=Role.STENCIL, takes=Takes.FLOATS)
 def max_pool(
     call: Call,
     x: Node,

@@ -9,22 +9,19 @@ from ..._ir.dtypes import FLOAT16, FLOAT32
 from ..._ir.errors import DeclinedError
 from ..._ir.program import Value
 from ..call import Call
+from .operands import Takes
 from .registry import Role, rule
 
 
-@rule("mm.default", "bmm.default", role=Role.PRODUCT)
+@rule("mm.default", "bmm.default", role=Role.PRODUCT, takes=Takes.ONE_FLOAT)
 def product(call: Call, left: Node, right: Node, *bias: Node) -> Term:
-    if not call.dtype.is_floating or {call.dtype_of(x) for x in (left, right, *bias)} != {
-        call.dtype
-    }:
-        raise DeclinedError("a product that is not in one float dtype")
     if _is_outer_product(call, left):
         return call.get(left) * call.get(right)
     args = tuple(call.builder.tensor_argument(x).position for x in (left, right, *bias))
     return call.builder.add(Value("matmul", args, call.shape, call.dtype))
 
 
-@rule("addmm.default", role=Role.PRODUCT)
+@rule("addmm.default", role=Role.PRODUCT, takes=Takes.ONE_FLOAT)
 def addmm(call: Call, bias: Node, left: Node, right: Node, beta: Any = 1, alpha: Any = 1) -> Term:
     if isinstance(beta, Node) or isinstance(alpha, Node) or alpha == 0:
         raise DeclinedError("an alpha of zero, or a scale that is not constant")

@@ -7,10 +7,13 @@ from typing import Any
 from torch.fx import Node
 
 from ..._ir.builder import Term
-from ..._ir.dtypes import BOOL, FLOAT32, INT64
+from ..._ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType, dtype_named
 from ..._ir.errors import DeclinedError
 from ..._ir.program import Value
 from ..call import Call, dims_of
+from ..effects import op_name, producer
+from .moments import scaled_moments
+from .operands import RefusedError, Takes
 from .registry import rule
 
 _REDUCE_NONE, _REDUCE_MEAN = 0, 1
@@ -57,30 +60,45 @@ for _op, _whole, _logical in (("amax", "max", "any"), ("amin", "min", "all")):
     )
 
 
-@rule("var_mean.correction")
-def var_mean(
+def _spread(
     call: Call, x: Node, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> tuple[Term, Term]:
+) -> tuple[Term, Term, Term]:
+    """The mean; and the variance of the values times a scale, and that scale."""
     term = call.get(x)
     dims = dims_of(term, dim)
-    average = term.mean(dims)
-    centred, freedom = term - average, term.count(dims)
-    if correction != 0:
-        freedom = (freedom - call.get(1 if correction is None else correction)).apply("maximum", 0)
-    return (centred * centred).reduce("sum", dims) / freedom, average
+    mean, squares, scale = scaled_moments(term, dims)
+    freedom = term.count(dims) - call.get(1 if correction is None else correction)
+    return mean, squares / freedom.apply("maximum", 0), scale
 
 
-@rule("var.correction")
+@rule("var_mean.correction", takes=Takes.FLOATS)
+def var_mean(call: Call, *args: Any, **kwargs: Any) -> tuple[Term, Term]:
+    mean, variance, scale = _spread(call, *args, **kwargs)
+    return variance / scale / scale, mean
+
+
+@rule("var.correction", takes=Takes.FLOATS)
 def var(call: Call, *args: Any, **kwargs: Any) -> Term:
     return var_mean(call, *args, **kwargs)[0]
 
 
-@rule("std.correction")
+@rule("std.correction", takes=Takes.FLOATS)
 def std(call: Call, *args: Any, **kwargs: Any) -> Term:
-    return var(call, *args, **kwargs).apply("sqrt")
+    _, variance, scale = _spread(call, *args, **kwargs)
+    return variance.apply("sqrt") / scale
 
 
-@rule("linalg_vector_norm.default")
+@rule("sqrt.default")
+def sqrt(call: Call, x: Node) -> Term:
+    """Inductor has turned ``std`` into the root of a variance, which overflows long before it."""
+    variance = producer(x)
+    was_std = str(call.node.meta.get("original_aten")).startswith(("aten.std.", "aten.std_mean."))
+    if was_std and op_name(variance) in ("aten.var.correction", "aten.var_mean.correction"):
+        return std(call, *variance.args, **variance.kwargs)
+    return call.get(x).apply("sqrt")
+
+
+@rule("linalg_vector_norm.default", takes=Takes.FLOATS)
 def vector_norm(
     call: Call, x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Term:
@@ -91,6 +109,13 @@ def vector_norm(
     if ord == 2:
         return (term * term).reduce("sum", dims).apply("sqrt")
     raise DeclinedError("a norm other than 1 or 2")
+
+
+def _check_softmax_dtypes(call: Call, result: DType, operand: DType, widens: bool) -> None:
+    if widens and not (
+        call.target.eager.widens_softmax and (operand, result) == (FLOAT16, FLOAT32)
+    ):
+        raise RefusedError(f"a softmax from {operand} to {result}")
 
 
 def _softmax_parts(term: Term, dim: int) -> tuple[Term, Term, Term]:
@@ -106,8 +131,9 @@ def prepare_softmax(call: Call, x: Node, dim: int) -> tuple[Term, Term]:
     return peak, total
 
 
-@rule("_softmax.default")
+@rule("_softmax.default", takes=Takes.FLOATS)
 def softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
+    _check_softmax_dtypes(call, call.dtype, call.dtype_of(x), half_to_float)
     _, shifted, total = _softmax_parts(call.get(x), dim)
     return shifted.apply("exp") * total.apply("reciprocal")
 
@@ -115,19 +141,24 @@ def softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
 @rule("_safe_softmax.default")
 def safe_softmax(call: Call, x: Node, dim: int, dtype: Any = None) -> Term:
     """A row that is all minus infinity gives zeros."""
+    if not call.dtype.is_floating:
+        raise RefusedError(f"a softmax in {call.dtype}")
     peak, shifted, total = _softmax_parts(_cast_first(call, x), dim)
     weights = shifted.apply("exp") * total.apply("reciprocal")
     return peak.apply("eq", -math.inf).apply("where", 0, weights)
 
 
-@rule("_log_softmax.default")
+@rule("_log_softmax.default", takes=Takes.FLOATS)
 def log_softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
+    _check_softmax_dtypes(call, call.dtype, call.dtype_of(x), half_to_float)
     _, shifted, total = _softmax_parts(call.get(x), dim)
     return shifted - total.apply("log")
 
 
-@rule("_softmax_backward_data.default")
+@rule("_softmax_backward_data.default", takes=Takes.ONE_FLOAT)
 def softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype: Any) -> Term:
+    wide, narrow = call.dtype_of(grad), dtype_named(input_dtype)
+    _check_softmax_dtypes(call, wide, narrow, wide is not narrow)
     dy, y = call.get(grad), call.get(output)
     total = (dy * y).reduce("sum", dims_of(y, dim))
     if call.target.eager.distributes_softmax_backward:
@@ -135,8 +166,10 @@ def softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype
     return (dy - total) * y
 
 
-@rule("_log_softmax_backward_data.default")
+@rule("_log_softmax_backward_data.default", takes=Takes.ONE_FLOAT)
 def log_softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_dtype: Any) -> Term:
+    wide, narrow = call.dtype_of(grad), dtype_named(input_dtype)
+    _check_softmax_dtypes(call, wide, narrow, wide is not narrow)
     dy, y = call.get(grad), call.get(output)
     return dy - y.apply("exp") * dy.reduce("sum", dims_of(y, dim))
 
@@ -155,7 +188,7 @@ def _targets(call: Call, x: Node, target: Node, weight: Any, ignored: Any) -> tu
     return counts, classes.apply("eq", counts.apply("where", label, -1))
 
 
-@rule("nll_loss_forward.default")
+@rule("nll_loss_forward.default", takes=Takes.ONE_FLOAT)
 def nll_loss(
     call: Call, x: Node, target: Node, weight: Any, reduction: int, ignore_index: Any
 ) -> tuple[Term, Term]:
@@ -167,7 +200,7 @@ def nll_loss(
     return total / count if reduction == _REDUCE_MEAN else total, count
 
 
-@rule("nll_loss_backward.default")
+@rule("nll_loss_backward.default", takes=Takes.ONE_FLOAT)
 def nll_loss_backward(
     call: Call,
     grad: Node,

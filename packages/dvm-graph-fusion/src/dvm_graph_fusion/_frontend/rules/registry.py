@@ -5,6 +5,8 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from .operands import Takes
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -26,17 +28,21 @@ class Rule(NamedTuple):
     lower: Callable[..., Any]
     """Takes a ``Call``, then the op's own arguments. Returns a term for each result."""
     role: Role
+    takes: Takes
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*overloads: str, role: Role = Role.WORK) -> Callable[[Function], Function]:
+def rule(
+    *overloads: str, role: Role = Role.WORK, takes: Takes = Takes.ANY
+) -> Callable[[Function], Function]:
     """Overloads are in the ``aten`` namespace unless they name another."""
 
     def register(lower: Function) -> Function:
         for overload in overloads:
-            RULES[overload if overload.count(".") == 2 else f"aten.{overload}"] = Rule(lower, role)
+            name = overload if overload.count(".") == 2 else f"aten.{overload}"
+            RULES[name] = Rule(lower, role, takes)
         return lower
 
     return register

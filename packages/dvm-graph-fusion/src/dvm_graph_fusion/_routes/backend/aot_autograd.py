@@ -1,15 +1,14 @@
 """Drives AOTAutograd and its cache for the backend."""
 
 import contextlib
-import functools
-import threading
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ..._shared.patching import require
+from ..safeguards import compile_safely
+from ..thread_patch import in_this_thread
 
 
 def compile_with_aot_autograd(
@@ -35,7 +34,7 @@ def compile_with_aot_autograd(
         keep_inference_input_mutations=True,
     )
     with _settings(cache_tag, for_cuda_graphs), _quick_cache_key():
-        return backend(graph, inputs)
+        return compile_safely(lambda: backend(graph, inputs), graph, inputs)
 
 
 def cache_bypass(reason: str) -> Exception:
@@ -61,11 +60,15 @@ def _settings(tag: str, for_cuda_graphs: bool) -> Iterator[None]:
 def _quick_cache_key() -> Iterator[None]:
     """The key would import Inductor's code generators and hash Triton, neither of which runs."""
     codecache, config = require("torch._inductor.codecache"), require("torch._inductor.config")
-    with (
-        _in_this_thread(codecache, "init_backend_registration", lambda: None),
-        _in_this_thread(codecache.CacheBase, "get_system", _describe_gpus),
-        _in_this_thread(config, "_cache_config_serializer", _drop_kernel_choices),
-    ):
+    stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
+        (codecache, "init_backend_registration", lambda _: None),
+        (codecache.CacheBase, "get_system", lambda _: _describe_gpus()),
+        (config, "_cache_config_serializer", lambda _, settings: _drop_kernel_choices(settings)),
+    ]
+    with contextlib.ExitStack() as patches:
+        for owner, name, stand_in in stand_ins:
+            if vars(owner).get(name) is not None:  # This only saves time, so any may be missing.
+                patches.enter_context(in_this_thread(owner, name, stand_in))
         yield
 
 
@@ -78,24 +81,3 @@ def _describe_gpus() -> dict[str, Any]:
     """Tracing chooses attention kernels by these."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return {"cuda": torch.version.cuda, "gpus": [*map(torch.cuda.get_device_name, range(count))]}
-
-
-@contextlib.contextmanager
-def _in_this_thread(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Dynamo's lock keeps two threads from doing this at once."""
-    stored, thread = vars(owner).get(name), threading.get_ident()
-    if stored is None:  # This only saves time, so a torch without the name does without.
-        yield
-        return
-
-    def chosen(*args: Any) -> Any:
-        return (stand_in if threading.get_ident() == thread else stored)(*args)
-
-    # A config module's own __setattr__ takes only the names of settings.
-    kind = types.ModuleType if isinstance(owner, types.ModuleType) else type
-    assign = functools.partial(kind.__setattr__, owner, name)
-    assign(staticmethod(chosen))
-    try:
-        yield
-    finally:
-        assign(stored)

@@ -15,7 +15,7 @@ from ..._shared.patching import require
 from ..._shared.switch import check_choice
 from ..._targets import target_for
 from ..._targets.extension import native
-from ..codegen import add_region_call, generate
+from ..codegen import add_region_call, generate, resolve_negation
 from ..switch import checked_options, current_options
 from . import cudagraphs
 from .aot_autograd import cache_bypass, compile_with_aot_autograd
@@ -33,7 +33,8 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
         self.capture, obstacles = cudagraphs.prepare(module, role) if use_cudagraphs else (None, [])
         self.declined = fuse_graph(module.graph, options, add_region_call, donate=True).declined
         self.declined += obstacles
-        self.source = generate(module.graph, module, inputs_are_guarded=role != "backward")
+        self.is_backward = role == "backward"
+        self.source = generate(module.graph, module, inputs_are_guarded=not self.is_backward)
         self._run: Callable[[list[Any]], Any] | None = None
         self.post_compile()
 
@@ -43,7 +44,7 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
             if not all(_compat.is_plain_tensor(x) for x in inputs if isinstance(x, torch.Tensor)):
                 run = functools.partial(_run_on_plain_tensors, run)
             self._run = self.capture.wrap(run, inputs) if self.capture else run
-        return self._run(inputs)
+        return self._run(resolve_negation(inputs) if self.is_backward else inputs)
 
     def prepare_for_serialization(self) -> None:
         self._run = None

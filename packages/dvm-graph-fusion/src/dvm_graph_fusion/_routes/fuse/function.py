@@ -1,28 +1,30 @@
 """``fuse(function)``: finds the recording for a call, or makes one."""
 
-import contextlib
 import functools
 import threading
-import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils.weak import WeakIdRef
 
 from ... import _compat
 from ..._ledger import LEDGER
 from ..._targets import TARGETS
+from .. import overlap
 from ..switch import SWITCH, current_options
-from .recording import Recording, UnrecordableError
+from .recorder import UnrecordableError
+from .recording import Recording
+from .surroundings import Surroundings
+from .varying import Numbers, Slot
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_SIGNATURES = 256
 MAX_VALUES = 32
 
+_UNSEEN: Any = object()
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _NUMBERS = (float, int)
 _SIMPLE = {*_TENSORS, *_NUMBERS, bool, str, type(None), torch.dtype, torch.device}
@@ -50,15 +52,22 @@ def fuse(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
+class _Replay(NamedTuple):
+    run: Callable[[list[torch.Tensor]], Any]
+    others: list[torch.Tensor | Slot]
+    """Its inputs after the tensor arguments: those that the function reached for, and numbers."""
+    overlaps: Callable[[Sequence[Any]], bool] | None
+
+
 @dataclass
 class _Family:
     """The recordings for one signature, which differ in the values of its numbers."""
 
     first_numbers: dict[int, str]
     varying: tuple[int, ...] = ()
-    """Numbers that are passed as zero-dimensional tensors, so any value will do."""
+    """Numbers that are arguments of the kernels, so any value will do."""
     may_vary: bool = True
-    runs: dict[Hashable, Callable[..., Any] | None] = field(default_factory=dict)
+    runs: dict[Hashable, _Replay | None] = field(default_factory=dict)
 
     def key(self, numbers: dict[int, str]) -> Hashable:
         return self.varying, *[text for n, text in numbers.items() if n not in self.varying]
@@ -70,19 +79,20 @@ class _Fused:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.families: dict[Hashable, _Family] = {}
         self.lock = threading.Lock()
-        self.writes_inputs = False
+        self.surroundings: Surroundings | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs or not _SIMPLE.issuperset(map(type, args)):
             leaves, structure = tree_flatten((args, kwargs))
         else:
             leaves, structure = list(args), None
-        signature = [
-            structure,
-            SWITCH.options,
-            *_compat.eager_state(TARGETS),
-            *self._free_variables(),
-        ]
+        around = self.surroundings
+        if around is None or not around.is_current():
+            around = self.surroundings = Surroundings(self.function)
+        if around.is_too_large:
+            return self._eagerly("it can reach too many values to watch them", args, kwargs)
+        signature = [structure, SWITCH.options, around.key, *_compat.eager_state(TARGETS)]
+        signature += [tensor.requires_grad for tensor in around.tensors]
         tensors, numbers = [], {}
         for position, leaf in enumerate(leaves):
             if type(leaf) in _TENSORS and _compat.has_plain_memory(leaf):
@@ -98,18 +108,24 @@ class _Fused:
 
         family = self.families.get(key := tuple(signature))
         if family is None:
-            family = _Family(numbers)
+            family = _Family(numbers, may_vary=not around.inspects_types)
             self._remember(self.families, key, family, MAX_SIGNATURES)
-        values = family.key(numbers)
-        run = family.runs.get(values, self)
-        if run is self:
-            values, run = self._record(family, leaves, structure, numbers)
-            self._remember(family.runs, values, run, MAX_VALUES)
-        if run is None:
+        replay = family.runs.get(family.key(numbers), _UNSEEN)
+        if replay is _UNSEEN:
+            replay = self._record(family, leaves, structure, numbers)
+            self._remember(family.runs, family.key(numbers), replay, MAX_VALUES)
+            around.accept_growth()
+        if replay is None:
             return self.function(*args, **kwargs)
-        if self.writes_inputs and len({t.untyped_storage()._cdata for t in tensors}) < len(tensors):
-            return self._eagerly("it writes to inputs that share memory", args, kwargs)
-        return run(tensors + [_as_tensor(leaves[position]) for position in values[0]])  # type: ignore[index,operator]
+
+        for other in replay.others:
+            tensor = other.tensor(leaves) if isinstance(other, Slot) else other
+            if tensor is None:
+                return self._eagerly("arithmetic on a number went otherwise", args, kwargs)
+            tensors.append(tensor)
+        if replay.overlaps and replay.overlaps(tensors):
+            return self._eagerly(overlap.REASON, args, kwargs)
+        return replay.run(tensors)
 
     def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         LEDGER.declined(self.name, f"ran eagerly: {reason}")
@@ -121,67 +137,53 @@ class _Fused:
             if len(cache) > limit:
                 del cache[next(iter(cache))]
 
-    def _free_variables(self) -> list[Any]:
-        """Numbers and tensors that the function names, so that rebinding one records it again."""
-        function = self.function
-        if not isinstance(function, types.FunctionType):
-            return []
-        values = [function.__globals__.get(name) for name in function.__code__.co_names]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                values.append(cell.cell_contents)
-        return [
-            (WeakIdRef(value), value.requires_grad) if type(value) in _TENSORS else repr(value)
-            for value in values
-            if value is not None and type(value) in _SIMPLE
-        ]
-
     def _record(
         self, family: _Family, leaves: list[Any], structure: Any, numbers: dict[int, str]
-    ) -> tuple[Hashable, Callable[..., Any] | None]:
+    ) -> _Replay | None:
+        stand_ins = Numbers(leaves)
         try:
-            recording = self._recording(leaves, structure, ())
+            recording = self._recording(stand_ins, structure, ())
         except UnrecordableError as reason:
             LEDGER.declined(self.name, f"ran eagerly: {reason}")
-            return family.key(numbers), None
+            return None
         changed = {n for n, text in numbers.items() if text != family.first_numbers[n]}
         varying = tuple(sorted(changed.union(family.varying))) if family.may_vary else ()
         if varying:
-            general = self._generalised(recording, leaves, structure, varying)
+            general = self._generalised(recording, stand_ins, structure, varying)
             family.may_vary = general is not None
             recording = general or recording
         family.varying = varying if family.may_vary else ()
-        self.writes_inputs |= bool(recording.overwritten)
-        return family.key(numbers), recording.compile(current_options())
+
+        slots = dict(zip(map(id, stand_ins.tensors), stand_ins.slots, strict=True))
+        others = [slots.get(id(tensor), tensor) for tensor in recording.captured]
+        example = [leaf for leaf in leaves if type(leaf) in _TENSORS] + recording.captured
+        overlaps = overlap.overlap_check(example, recording.written) if recording.written else None
+        return _Replay(recording.compile(current_options()), others, overlaps)
 
     def _generalised(
-        self, plain: Recording, leaves: list[Any], structure: Any, varying: tuple[int, ...]
+        self, plain: Recording, stand_ins: Numbers, structure: Any, varying: tuple[int, ...]
     ) -> Recording | None:
-        """A recording with tensors for some numbers, if the function treats them the same."""
+        """A recording with stand-ins for some numbers, if the function did just the same."""
         try:
-            general = self._recording(leaves, structure, varying)
-        except (UnrecordableError, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            general = self._recording(stand_ins, structure, varying)
+        except Exception:  # The function ran with the numbers themselves, so a stand-in broke it.
             return None
-        same = general.structure == plain.structure and all(
-            map(_agree, general.example, plain.example)
-        )
-        return general if same else None
+        is_same = (general.structure, general.steps) == (plain.structure, plain.steps)
+        is_same = is_same and all(map(_agree, general.example, plain.example))
+        return general if is_same and not stand_ins.was_observed else None
 
-    def _recording(self, leaves: list[Any], structure: Any, varying: tuple[int, ...]) -> Recording:
+    def _recording(self, stand_ins: Numbers, structure: Any, varying: tuple[int, ...]) -> Recording:
+        leaves = stand_ins.leaves
         places = [n for n, leaf in enumerate(leaves) if type(leaf) in _TENSORS]
-        tensors = [leaves[n] for n in places] + [_as_tensor(leaves[n]) for n in varying]
 
-        def call(stand_ins: list[torch.Tensor]) -> Any:
-            given = dict(enumerate(leaves)) | dict(zip([*places, *varying], stand_ins, strict=True))
+        def call(tensors: list[torch.Tensor]) -> Any:
+            given = dict(enumerate(leaves)) | dict(zip(places, tensors, strict=True))
+            given |= {position: stand_ins.stand_in(position) for position in varying}
             flat = list(given.values())
             args, kwargs = (flat, {}) if structure is None else tree_unflatten(flat, structure)
             return self.function(*args, **kwargs)
 
-        return Recording(call, tensors)
-
-
-def _as_tensor(number: float) -> torch.Tensor:
-    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
+        return Recording(call, [leaves[n] for n in places])
 
 
 def _kind_of(value: Any) -> str:

@@ -12,17 +12,23 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._compat import storage_identity
 from ..._frontend.description import Description, describe
 from ..._frontend.effects import is_random, is_view, op_name, writes
 from ..._frontend.rules import RULES, Role
 from ..._ir.dtypes import BOOL
 from ..._ir.ops import OPS
+from ..._targets import TARGETS
 
 aten = torch.ops.aten
 
 # These read a tensor's values without going through the dispatcher.
 _DIRECT_READS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr")
 _COMPARISONS = [op.name for op in OPS.values() if op.result is BOOL]
+
+
+class UnrecordableError(Exception):
+    """The function must run eagerly; the message says why."""
 
 
 class DataDependentError(RuntimeError):
@@ -69,7 +75,7 @@ class Recorder(TorchDispatchMode):
         if value not in self._nodes:
             self._bind(value, self.graph.placeholder(f"input_{len(self.inputs)}"))
             self.inputs.append(value)
-            self._callers_memory.add(value.untyped_storage()._cdata)
+            self._callers_memory.add(storage_identity(value))
         return self._nodes[value]
 
     def _bind(self, value: Any, node: Node) -> None:
@@ -106,7 +112,7 @@ class Recorder(TorchDispatchMode):
         def stand_in(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            if value.untyped_storage()._cdata not in self._callers_memory:
+            if storage_identity(value) not in self._callers_memory:
                 return value
             originals[copy := value.clone()] = value
             return copy
@@ -116,8 +122,10 @@ class Recorder(TorchDispatchMode):
         return originals.get(result, result) if isinstance(result, torch.Tensor) else result
 
     def _rewind_later(self, generator: torch.Generator | None) -> None:
-        cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        for each in [generator] if generator else [torch.default_generator, *cuda]:
+        defaults = [torch.default_generator]
+        for device_type in TARGETS:  # An accelerator's module lists them once it is in use.
+            defaults += getattr(getattr(torch, device_type, None), "default_generators", ())
+        for each in [generator] if generator else defaults:
             self._cleanup.callback(each.set_state, each.get_state())
 
 

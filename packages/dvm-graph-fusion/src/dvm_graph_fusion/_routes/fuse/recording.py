@@ -9,16 +9,12 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ... import _report
-from ..._frontend.effects import op_name, producer, writes
+from ..._frontend.effects import op_name, producer, shared_operands, writes, written_operands
 from ..._frontend.rewrite import fuse_graph
 from ..._frontend.rules import RULES, Role
 from ..._options import Options
-from ..codegen import add_region_call, generate
-from .recorder import Recorder, remove_simple_mutations
-
-
-class UnrecordableError(Exception):
-    """The function must run eagerly; the message says why."""
+from ..codegen import add_region_call, generate, resolve_negation
+from .recorder import Recorder, UnrecordableError, remove_simple_mutations
 
 
 class Recording:
@@ -43,6 +39,8 @@ class Recording:
         self.gradients: list[Node | None] = []
         if any(self.differentiable):
             self._record_backward(recorder)
+        self.written = _written_inputs(self.forward_nodes, self.inputs)
+        self.steps = _steps(self.graph)
         self.overwritten = remove_simple_mutations(self.graph)
         if self.tangents and (
             self.overwritten or any(writes(n.target) for n in self.forward_nodes)
@@ -63,8 +61,8 @@ class Recording:
             raise UnrecordableError("its backward uses a tensor that its forward does not")
 
     def compile(self, options: Options) -> Callable[[list[torch.Tensor]], Any]:
-        """The result holds neither the graph nor the example's tensors."""
-        structure, captured = self.structure, self.captured
+        """It takes all of ``inputs``, and holds neither the graph nor the example's tensors."""
+        structure = self.structure
         results = [node for node in self.outputs if isinstance(node, Node)]
         # An input that was written to is returned as itself, as in eager.
         originals = {final: first for first, final in self.overwritten.items()}
@@ -78,7 +76,7 @@ class Recording:
             run = _compiled(graph, options)
 
         def call(tensors: list[torch.Tensor]) -> Any:
-            values = run(tensors + captured)
+            values = run(tensors)
             if others:
                 rest = iter(values)
                 values = [
@@ -112,7 +110,8 @@ class Recording:
             @torch.autograd.function.once_differentiable
             def backward(context: Any, *given: torch.Tensor) -> tuple[Any, ...]:
                 used = [t for t, flag in zip(given, differentiable, strict=True) if flag]
-                return tuple(backward([*context.saved_tensors, *map(_with_strides, used, layouts)]))
+                inputs = [*context.saved_tensors, *map(_with_strides, used, layouts)]
+                return tuple(backward(resolve_negation(inputs)))
 
         return lambda tensors: FusedFunction.apply(*tensors)
 
@@ -131,6 +130,22 @@ class Recording:
             else:
                 needed.update(node.all_input_nodes)
         return saved
+
+
+def _written_inputs(nodes: Sequence[Node], inputs: Sequence[Node]) -> set[int]:
+    """The positions of those that are written to, themselves or through a view."""
+    written: set[Node] = set()
+    for node in reversed(nodes):
+        written.update(written_operands(node))
+        if node in written:
+            written.update(shared_operands(node))
+    return {position for position, node in enumerate(inputs) if node in written}
+
+
+def _steps(graph: Graph) -> list[Any]:
+    """The ops and their results' descriptions, which a number's form does not change."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    return [(op_name(node).split(".")[:2], node.meta.get("val")) for node in calls]
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

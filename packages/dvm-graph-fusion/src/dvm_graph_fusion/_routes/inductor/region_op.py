@@ -1,4 +1,4 @@
-"""The op that stands for a region in Inductor's graphs."""
+"""The ops that stand for a region in Inductor's graphs."""
 
 import threading
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ..._ir.program import Program, Value
 from ..._ir.reference import empty_outputs
 from ..._runtime.region import region_for
 
-_SCHEMA = "region(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]"
+_SIGNATURE = "(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]"
 
 _library: torch.library.Library | None = None
 _library_lock = threading.Lock()
@@ -28,6 +28,11 @@ def _is_tensor(argument: Value) -> bool:
     return argument.op == "tensor" or "tensor" in argument.attr
 
 
+def _can_go_stale(argument: Value) -> bool:
+    """A CUDA graph keeps a launch's numbers. Inductor captures anew only for another Python int."""
+    return argument.op == "scalar" and (_is_tensor(argument) or argument.dtype.is_floating)
+
+
 def _run_region(program: str, tensors: list[Any], numbers: list[Any]) -> list[torch.Tensor]:
     region = region_for(program)
     if not _report.is_recorded(region):  # the graph came from Inductor's cache
@@ -40,21 +45,24 @@ def _fake_region(program: str, tensors: list[Any], numbers: list[Any]) -> list[t
     return list(empty_outputs(parsed, _arguments(parsed, tensors, numbers)))
 
 
-def define_op() -> None:
-    """One op serves every region, and it stays defined: compiled graphs outlive ``disable()``."""
+def define_ops() -> None:
+    """They serve every region, and stay defined: compiled graphs outlive ``disable()``."""
     global _library
     with _library_lock:
         if _library is None:
-            tags = (_compat.flexible_layout_tag(), torch.Tag.pt2_compliant_tag)
             _library = torch.library.Library("dvm", "FRAGMENT")
-            _library.define(_SCHEMA, tags=tags)
-            _library.impl("region", _run_region, "CompositeExplicitAutograd")
-            torch.library.register_fake("dvm::region", _fake_region, lib=_library)
+            common = (_compat.flexible_layout_tag(), torch.Tag.pt2_compliant_tag)
+            ops = {"region": common, "region_with_numbers": (*common, torch.Tag.cudagraph_unsafe)}
+            for name, tags in ops.items():
+                _library.define(name + _SIGNATURE, tags=tags)
+                _library.impl(name, _run_region, "CompositeExplicitAutograd")
+                torch.library.register_fake(f"dvm::{name}", _fake_region, lib=_library)
 
 
 def add_op_call(graph: Graph, program: Program, args: Sequence[Node]) -> Node:
     lists: dict[bool, list[Node]] = {True: [], False: []}
     for value, node in zip(program.arguments, args, strict=True):
         lists[_is_tensor(value)].append(node)
-    op = torch.ops.dvm.region.default
+    is_replayable = not any(map(_can_go_stale, program.arguments))
+    op = (torch.ops.dvm.region if is_replayable else torch.ops.dvm.region_with_numbers).default
     return graph.call_function(op, (program.to_json(), lists[True], lists[False]))

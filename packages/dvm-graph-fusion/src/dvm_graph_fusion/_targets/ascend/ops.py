@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..._ir.builder import Term
 from ..._ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from ..._ir.ops import CANCELLED, LARGEST_SCALE, UNIT_SCALES
 
 DTYPES = (FLOAT32, FLOAT16, BFLOAT16, INT32, INT64, BOOL)
 
@@ -63,7 +64,22 @@ def _gelu_tanh_slope(x: Term) -> Term:
     return gate + x * gate * (1 - gate) * ((x * x * (3 * _GELU_CUBIC) + 1) * _GELU_SCALE)
 
 
+def _unit_scale(x: Term) -> Term:
+    scale = x.builder.constant(2.0**LARGEST_SCALE, FLOAT32)
+    for bound, power in UNIT_SCALES:
+        scale = x.apply("abs").apply("gt", 2.0**bound).apply("where", 2.0**power, scale)
+    return scale
+
+
+def _corrected_squares(squares: Term, total: Term, share: Term) -> Term:
+    excess = (total * share * total).apply("minimum", 2.0**127)
+    return (squares - excess).apply("le", excess * CANCELLED).apply("where", 0, squares - excess)
+
+
 COMPOSED = {
+    "unit_scale": Composed(_unit_scale),
+    "corrected_mean": Composed(lambda a, b, c: b.apply("ne", b).apply("where", a, a + b * c)),
+    "corrected_squares": Composed(_corrected_squares),
     "neg": Composed(lambda x: x * -1),
     "rsqrt": Composed(lambda x: x.apply("sqrt").apply("reciprocal")),
     "sigmoid": Composed(_sigmoid),

@@ -24,8 +24,6 @@ GRAIN = 1 << 16
 PARTS = 64
 # ...but each part must be worth its partial results.
 SMALLEST_PART = 1 << 15
-# Bounds the rounding error of a running total.
-MOST_STEPS_PER_PART = 1024
 
 
 def tile_for_cpu(work: Workload) -> Tiling:
@@ -54,7 +52,7 @@ def tile_for_cpu(work: Workload) -> Tiling:
     splits = 1
     if work.may_split and style.looped:
         worthwhile = steps * lanes * rows // SMALLEST_PART
-        splits = max(1, min(PARTS // tiles, worthwhile), steps // MOST_STEPS_PER_PART)
+        splits = max(1, min(PARTS // tiles, worthwhile))
     cost = lanes * rows * (steps // splits) * len(work.code(style).instructions)
     return Tiling(style, lanes, rows, splits, grain=ceil_div(GRAIN, cost))
 

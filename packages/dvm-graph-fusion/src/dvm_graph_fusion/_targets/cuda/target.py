@@ -22,7 +22,12 @@ OLDEST_ARCHITECTURE = 70
 
 
 class CudaTarget(Target):
-    eager = EagerKernels(takes_abs_of_bool=True, distributes_softmax_backward=True)
+    eager = EagerKernels(
+        takes_abs_of_bool=True,
+        distributes_softmax_backward=True,
+        widens_softmax=True,
+        mixes_norms=False,
+    )
     stacked_points = SMALL_WORK
     tensor_core_dtypes = (torch.float16, torch.bfloat16)
     has_plain_strides = True

@@ -21,6 +21,11 @@ DVM_INLINE Int least(Int a, Int b) { return a < b ? a : b; }
 #include "cpu_memory.h"
 #include "cpu_prefetch.h"
 
+template <class T>
+DVM_INLINE void fill(T* to, int count, T value) {
+  for (int n = 0; n < count; ++n) to[n] = value;
+}
+
 thread_local Fault fault;
 Int division_by_zero() { return fault = FAULT_DIVISION, 0; }
 Int index_out_of_bounds() { return fault = FAULT_INDEX, 0; }
@@ -39,6 +44,8 @@ struct Register {
     return static_cast<const T*>(data) + number * row_stride;
   }
 };
+
+#include "cpu_folds.h"
 
 // Each thread keeps one block of memory for its registers.
 struct Scratch {
@@ -110,9 +117,9 @@ class Machine {
             leave_loop();
           }
           break;
-#define X(FOLD, FINISH, T, identity, combine)                                       \
-  case FOLD: fold<T>(*in, identity, [](auto a, auto b) { return combine; }); break; \
-  case FINISH: finish<T>(*in, [](T a, T b) { return combine; }); break;
+#define X(FOLD, FINISH, T, identity, combine)                                         \
+  case FOLD: in += fold(in, identity, [](auto a, auto b) { return combine; }); break; \
+  case FINISH: finish<T>(*in, [](auto a, auto b) { return combine; }); break;
           DVM_REDUCTIONS(X)
 #undef X
 #define X(OPCODE, arity, In, Out, expression)                                               \
@@ -147,6 +154,10 @@ class Machine {
 
   const bool prefetches = k.rows * k.loops * k.lanes >= PREFETCH_FROM;
   Prefetcher prefetcher;
+
+  const Int runs_in_tile = k.mode == MODE_ROW ? (k.tile_lanes - 1) / (RUN * CHAINS * WIDTH) + 1
+                                              : (k.tile_rows - 1) / RUN + 1;
+  const bool sums_are_long = k.rounds / k.splits * runs_in_tile > RUN;
 
   static Int take(Int& number, Int size) {
     if (size == 1) return 0;
@@ -352,71 +363,78 @@ class Machine {
     registers[number_of(in.result)] = work.result;
   }
 
-  // Adds the tile to a running total: one vector for each row, or in column mode one row.
-  template <class T, class Combine>
-  __attribute__((noinline)) void fold(const Instruction& in, T identity, Combine combine) {
-    const Register value = source(in.a);
+  // A fold's running totals, which its first round starts.
+  template <class T>
+  __attribute__((always_inline)) T* totals_of(const Instruction& in, T identity) {
     T* totals = slot<T>(in.result);
     const bool by_row = k.mode == MODE_ROW;
-    if (is_first_round)
-      for (int n = 0, count = by_row ? rows * WIDTH : padded_lanes(); n < count; ++n)
-        totals[n] = identity;
+    if (is_first_round) fill(totals, by_row ? rows * WIDTH : padded_lanes(), identity);
     registers[number_of(in.result)] =
         by_row ? Register{totals, WIDTH, 0} : Register{totals, 0, WIDTH};
+    return totals;
+  }
 
-    if constexpr (std::is_same_v<T, Int>) {
-      for (int row = 0; row < rows; ++row)
-        for (int lane = 0; lane < lanes; ++lane) {
-          T& total = totals[by_row ? row * WIDTH : lane];
-          total = combine(total, value.row<T>(row)[value.step ? lane : 0]);
-        }
-    } else if (by_row) {
-      Lines lines = lines_for(value.step, rows);
-      for (int row = 0; row < rows; ++row) {
-        const Real part = fold_row(value.row<T>(row), value.step, identity, combine, lines);
-        put(totals + row * WIDTH, combine(get(totals + row * WIDTH), part));
-      }
-    } else {
-      Lines lines = lines_for(value.step, rows);
-      for (int lane = 0; lane < lanes; lane += WIDTH) {
-        Real part = splat(identity);
-        const float* column = value.row<T>(0) + (value.step ? lane : 0);
-        for (int row = 0; row < rows; ++row) {
-          lines.ask();
-          part = combine(part, get(column + row * value.row_stride));
-        }
-        put(totals + lane, combine(get(totals + lane), part));
-      }
-    }
+  __attribute__((always_inline)) Totals float_totals_of(const Instruction& in, float identity) {
+    float* values = totals_of(in, identity);
+    if (in.opcode != OP_FOLD_SUM_F || !sums_are_long) return {values, nullptr};
+    float* lost = values + pitch * k.tile_rows;  // a slot has room for twice its floats
+    if (is_first_round) fill(lost, pitch * k.tile_rows, 0.0f);
+    return {values, lost};
   }
 
   template <class Combine>
-  __attribute__((always_inline)) Real fold_row(const float* from, int step, float identity,
-                                               Combine combine, Lines& lines) const {
-    constexpr int CHAINS = 4;  // independent sums hide the adder's latency
-    Real parts[CHAINS] = {splat(identity), splat(identity), splat(identity), splat(identity)};
-    int left = lanes;
-    for (; left >= CHAINS * WIDTH; left -= CHAINS * WIDTH)
-#pragma GCC unroll 4
-      for (int chain = 0; chain < CHAINS; ++chain, from += step) {
-        lines.ask();
-        parts[chain] = combine(parts[chain], get(from));
+  __attribute__((noinline)) int fold(const Instruction* in, Int identity, Combine combine) {
+    const Register value = source(in->a);
+    Int* totals = totals_of(*in, identity);
+    for (int row = 0; row < rows; ++row)
+      for (int lane = 0; lane < lanes; ++lane) {
+        Int& total = totals[k.mode == MODE_ROW ? row * WIDTH : lane];
+        total = combine(total, value.row<Int>(row)[value.step ? lane : 0]);
       }
-    for (; left >= WIDTH; left -= WIDTH, from += step) parts[0] = combine(parts[0], get(from));
-    if (left) parts[1] = combine(parts[1], lane_numbers() < left ? get(from) : splat(identity));
-    return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+    return 0;
+  }
+
+  // A sum with a second source adds up their products. Returns 1 if it did the work of the next
+  // instruction too: such a sum, of which this one's source is a factor.
+  template <class Combine>
+  __attribute__((noinline)) int fold(const Instruction* in, float identity, Combine combine) {
+    const Instruction* next = in + 1;
+    const bool pairs = !in->b && next < k.code + k.instruction_count &&
+                       next->opcode == OP_FOLD_SUM_F && next->a == in->a && next->b;
+    const unsigned factor = pairs ? next->b : in->b;
+    const Register a = source(in->a), b = factor ? source(factor) : a;
+    FoldedTile tile{a, b, rows, lanes, k.mode == MODE_ROW, lines_for(a.step, rows), {}};
+    if (factor) tile.lines_of_b = lines_for(b.step, rows);
+
+    const Totals totals = float_totals_of(*in, identity);
+    const auto add = [&](int at, Real part) { totals.add(at, part, combine); };
+    if (pairs) {
+      const Totals sums = float_totals_of(*next, 0.0f);
+      tile.fold(
+          Pair{splat(identity), Real{}}, [](Real a, Real b) { return Pair{a, a * b}; },
+          [&](Pair a, Pair b) { return Pair{combine(a.first, b.first), a.second + b.second}; },
+          [&](int at, Pair part) {
+            add(at, part.first);
+            sums.add(at, part.second, [](Real a, Real b) { return a + b; });
+          });
+    } else if (factor) {
+      tile.fold(splat(identity), [](Real a, Real b) { return a * b; }, combine, add);
+    } else {
+      tile.fold(splat(identity), [](Real a, Real) { return a; }, combine, add);
+    }
+    return pairs;
   }
 
   template <class T, class Combine>
   __attribute__((noinline)) void finish(const Instruction& in, Combine combine) {
     if (k.mode != MODE_ROW) return;
     for (int row = 0; row < rows; ++row) {
-      T *total = slot<T>(in.result) + row * WIDTH, lane[WIDTH];
-      for (int n = 0; n < WIDTH; ++n) lane[n] = total[n];
-#pragma GCC unroll 4
-      for (int half = WIDTH / 2; half; half /= 2)
-        for (int n = 0; n < half; ++n) lane[n] = combine(lane[n], lane[n + half]);
-      for (int n = 0; n < WIDTH; ++n) total[n] = lane[0];
+      T* total = slot<T>(in.result) + row * WIDTH;
+      if constexpr (std::is_same_v<T, float>) {
+        put(total, across_lanes<WIDTH / 2>(get(total), combine, LANES));
+      } else {
+        fill(total, WIDTH, total[0]);  // the fold used just this lane
+      }
     }
   }
 };

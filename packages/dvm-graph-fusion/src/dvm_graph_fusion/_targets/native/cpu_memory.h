@@ -34,7 +34,7 @@ void gather(Grid<const typename Dtype::Stored> from, Grid<typename Dtype::Held> 
           Real square[WIDTH];
 #pragma GCC unroll 16
           for (int n = 0; n < WIDTH; ++n) square[n] = get_widened<Dtype>(&from.at(row, lane + n));
-          transpose(square, std::make_integer_sequence<int, WIDTH>{});
+          transpose(square, LANES);
 #pragma GCC unroll 16
           for (int n = 0; n < WIDTH; ++n) put(&to.at(row + n, lane), square[n]);
         }

@@ -18,6 +18,13 @@ struct Lines {
     __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
     next += bytes;
   }
+
+  __attribute__((always_inline)) void ask_for_vectors(int count) {
+    if (next >= end) return;
+    for (int n = 0; n < count; ++n)
+      __builtin_prefetch(reinterpret_cast<const void*>(next + n * sizeof(Real)), 0, 2);
+    next += count * sizeof(Real);
+  }
 };
 
 class Prefetcher {

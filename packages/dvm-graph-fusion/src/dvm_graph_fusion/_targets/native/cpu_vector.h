@@ -122,6 +122,12 @@ DVM_INLINE T v_minimum(T a, T b) {
   return a != a ? a : a < b ? a : b;
 }
 
+// Magnitudes are in the order of their bits, with NaN last.
+DVM_INLINE Real v_max_abs(Real a, Real b) {
+  const Whole left = Whole(v_abs(a)), right = Whole(v_abs(b));
+  return Real(left > right ? left : right);
+}
+
 // Out of range, C++ leaves these undefined. Eager gives what x86 does: the least integer.
 DVM_INLINE Int v_to_int32(float a) { return __builtin_fabsf(a) < 0x1p31f ? int(a) : INT32_MIN; }
 DVM_INLINE Int v_to_int64(float a) { return __builtin_fabsf(a) < 0x1p63f ? Int(a) : INT64_MIN; }
@@ -140,9 +146,11 @@ DVM_INLINE unsigned short to_bfloat16(float value) {
 
 DVM_INLINE float from_float16(unsigned short half) {
   const unsigned magnitude = unsigned(half & 0x7fff) << 13, sign = unsigned(half & 0x8000) << 16;
-  const bool finite = (half & 0x7c00) != 0x7c00;
-  const unsigned scaled = bit_cast<unsigned>(as_float(magnitude) * 0x1p112f);
-  return as_float(sign | (finite ? scaled : magnitude | 0x7f800000u));
+  const unsigned exponent = half & 0x7c00;
+  if (exponent == 0x7c00) return as_float(sign | magnitude | 0x7f800000u);
+  // No float32 on the way is subnormal, as the processor may have been told to flush those.
+  if (!exponent) return as_float(sign | bit_cast<unsigned>(float(half & 0x3ff) * 0x1p-24f));
+  return as_float(sign | (magnitude + (112u << 23)));
 }
 
 DVM_INLINE unsigned short to_float16(float value) {
@@ -187,6 +195,16 @@ DVM_INLINE Real v_round(Real a) {
     return get_float16(halves);
   }
   return each_lane([](float x, float) { return wrap<Kind>(x); }, a);
+}
+
+constexpr std::make_integer_sequence<int, WIDTH> LANES;
+
+// Joins all lanes, the farthest apart first, and gives every lane the result.
+template <int Distance, class Combine, int... Lane>
+DVM_INLINE Real across_lanes(Real a, Combine combine, std::integer_sequence<int, Lane...>) {
+  a = combine(a, Real{a[Lane ^ Distance]...});
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(a, combine, LANES);
+  return splat(a[0]);
 }
 
 // Transposes WIDTH vectors: each round interleaves the first half of them with the second.

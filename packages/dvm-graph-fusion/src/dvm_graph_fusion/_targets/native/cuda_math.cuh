@@ -73,18 +73,20 @@ __device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
 DVM_INLINE float v_quick_reciprocal(float a) { return __fdividef(1.0f, a); }
 
 #if __CUDA_ARCH__ >= 800
-#define X(name, instruction, symbol)                            \
+#define X(name, instruction, function)                          \
   DVM_INLINE float v_##name(float a, float b) {                 \
     asm(instruction ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
     return a;                                                   \
   }
 #else
-#define X(name, instruction, symbol) \
-  DVM_INLINE float v_##name(float a, float b) { return a != a || a symbol b ? a : b; }
+#define X(name, instruction, function) \
+  DVM_INLINE float v_##name(float a, float b) { return a != a || b != b ? a + b : function(a, b); }
 #endif
-X(maximum, "max", >)
-X(minimum, "min", <)
+X(maximum, "max", fmaxf)
+X(minimum, "min", fminf)
 #undef X
+
+DVM_INLINE float v_max_abs(float a, float b) { return v_maximum(fabsf(a), fabsf(b)); }
 
 DVM_INLINE Int v_to_int32(float a) { return int(a); }
 DVM_INLINE Int v_to_int64(float a) { return Int(a); }

@@ -11,20 +11,21 @@ constexpr int PLANE = 32 * 16, NARROW_PLANE = 32 * 8, SPREAD_PLANES = 2;
 constexpr unsigned IS_SPREAD = 1 << 23;
 
 // What a step can do. Ops that are rare, narrow or on integers share a handler for each sort.
+// clang-format off
 enum Handler {
 #define X(NAME, ...) APPLY_##NAME,
   DVM_COMMON_OPS(X)
 #undef X
 #define X(NAME, FROM, expression) NAME##_FROM_##FROM,
-      DVM_DIRECT_OPS(X)
+  DVM_DIRECT_OPS(X)
 #undef X
 #define X(NAME) FETCH_##NAME, STORE_##NAME,
-          DVM_FLOAT_DTYPES(X)
+  DVM_FLOAT_DTYPES(X)
 #undef X
 #define X(FOLD, FINISH, ...) DO_##FOLD, DO_##FINISH,
-              DVM_REDUCTIONS(X)
+  DVM_REDUCTIONS(X)
 #undef X
-                  FETCH_NARROW,
+  FETCH_NARROW,
   FETCH_CONSTANT,
   LOOP,
   END,
@@ -50,6 +51,7 @@ enum Handler {
   LOAD_4_BY_8,
   HANDLER_COUNT,
 };
+// clang-format on
 static_assert(HANDLER_COUNT <= 256, "a handler's number must fit a step's low byte");
 
 DVM_INLINE constexpr int words_in(unsigned step) {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <stdexcept>
@@ -108,6 +109,17 @@ Int TensorHandle::extent() const {
     last += (layout.sizes[dim] - 1) * layout.strides[dim];
   }
   return (last + 1) * torch.dtype_element_size(layout.dtype);
+}
+
+bool a_write_overlaps(std::vector<Span>& spans) {
+  std::sort(spans.begin(), spans.end(), [](Span a, Span b) { return a.start < b.start; });
+  Int end_of_any = 0, end_of_written = 0;
+  for (const Span& span : spans) {
+    if (span.start < (span.is_written ? end_of_any : end_of_written)) return true;
+    end_of_any = std::max(end_of_any, span.end);
+    if (span.is_written) end_of_written = std::max(end_of_written, span.end);
+  }
+  return false;
 }
 
 void prefer_huge_pages(char* memory, Int bytes) {

@@ -16,6 +16,13 @@ struct TensorHandle {
   Int extent() const;  // bytes from the first element to the end of the last
 };
 
+struct Span {
+  Int start, end;
+  bool is_written;
+};
+
+bool a_write_overlaps(std::vector<Span>& spans);
+
 // Page faults can cost more than the kernel that first writes to a large new tensor.
 void prefer_huge_pages(char* memory, Int bytes);
 

@@ -32,6 +32,11 @@ DVM_INLINE Real v_gelu_tanh_slope(Real a) {
   return 0.5f * (1.0f + inner) + 0.5f * a * (1.0f - inner * inner) * inner_slope;
 }
 
+DVM_INLINE Real v_corrected_squares(Real squares, Real excess, float cancelled) {
+  excess = excess > 0x1p127f ? 0x1p127f : excess;
+  return squares - excess <= excess * cancelled ? 0.0f : squares - excess;
+}
+
 DVM_INLINE Real v_trunc_div(Real a, Real b) { return v_trunc(a / b); }
 
 // Python's % and //. Going through fmod keeps them right where a / b rounds up to a whole number.

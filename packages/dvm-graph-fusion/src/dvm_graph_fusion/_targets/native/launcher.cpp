@@ -355,6 +355,26 @@ PyObject* verify(PyObject*, PyObject* args) {
   });
 }
 
+// Whether a written tensor's span of addresses meets another's. `uses` has a letter for each member
+// of the sequence: w for written, r for read, and anything else for what is not a tensor.
+PyObject* overlaps(PyObject*, PyObject* args) {
+  return guarded([&] {
+    const char* uses;
+    Py_ssize_t count;
+    PyObject* members;
+    if (!PyArg_ParseTuple(args, "y#O", &uses, &count, &members)) throw PythonError{};
+    std::vector<Span> spans;
+    spans.reserve(count);
+    for (Py_ssize_t n = 0; n < count; ++n) {
+      if (uses[n] != 'w' && uses[n] != 'r') continue;
+      const TensorHandle tensor = handle_of(own(PySequence_GetItem(members, n)).get());
+      const Int start = Int(tensor.data()), bytes = tensor.extent();
+      if (start && bytes) spans.push_back({start, start + bytes, uses[n] == 'w'});
+    }
+    return PyBool_FromLong(a_write_overlaps(spans));
+  });
+}
+
 PyMethodDef launcher_methods[] = {
     {"plan_count", launcher_plan_count, METH_NOARGS, "How many plans are cached."}, {}};
 
@@ -371,6 +391,7 @@ PyMethodDef functions[] = {
     {"link", link_libraries, METH_VARARGS,
      "Finds torch's functions. Returns the probe tensor's address."},
     {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
+    {"overlaps", overlaps, METH_VARARGS, "Whether a written tensor shares memory with another."},
     {"verify", verify, METH_VARARGS,
      "Checks bytecode. For CUDA, returns what would specialize it."},
     {}};
@@ -385,7 +406,8 @@ PyMODINIT_FUNC PyInit__native() {
     cdata_name = checked(PyUnicode_InternFromString("_cdata"));
     if (PyModule_AddObjectRef(module.get(), "Launcher",
                               own(PyType_FromSpec(&launcher_spec)).get()) ||
-        PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS))
+        PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS) ||
+        PyModule_AddIntConstant(module.get(), "TABLES_DIGEST", TABLES_DIGEST))
       throw PythonError{};
     return Py_NewRef(module.get());
   });

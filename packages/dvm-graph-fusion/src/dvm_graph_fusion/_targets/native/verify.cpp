@@ -223,6 +223,9 @@ class CodeChecker {
   case FOLD:                                                                                 \
     require(k.mode != MODE_ELEMENTWISE && looped == (loop_start >= 0) && is_wide,            \
             "a misplaced fold");                                                             \
+    require(!in.b || (FOLD == OP_FOLD_SUM_F && !for_cuda), "too many sources");              \
+    require(in.result != in.a && in.result != in.b, "a total is its own term");              \
+    if (in.b) read(in, in.b, FLOAT, false);                                                  \
     read(in, in.a, TypeOf<T>::value, TypeOf<T>::value == FLOAT);                             \
     if (TypeOf<T>::value == FLOAT) accumulator = {FLOAT, false, at};                         \
     return write(at, TypeOf<T>::value, false, true);                                         \

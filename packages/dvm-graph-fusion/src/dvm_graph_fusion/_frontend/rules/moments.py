@@ -1,0 +1,45 @@
+"""The mean and the variance, for the norms and for ``var`` and ``std``.
+
+A mean from one float32 sum is a few ulp off, which is all of the spread of a constant row. So it
+only serves as a guess: the pass that sums the squared deviations also sums the deviations, and
+that corrects both results. This is the corrected two-pass algorithm of Chan, Golub and LeVeque.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._ir.builder import Term
+
+
+class ScaledMoments(NamedTuple):
+    mean: Term
+    squares: Term
+    """The sum of the squared deviations, of the values times ``scale``."""
+    scale: Term
+    """A power of two, which is 1 for values of an ordinary size."""
+
+
+def moments(x: Term, dims: Sequence[int]) -> tuple[Term, Term]:
+    """The mean and the biased variance. The squares can overflow, as in eager's norms."""
+    share = x.count(dims).apply("reciprocal")
+    guess = x.reduce("sum", dims) * share
+    mean, squares = _corrected(guess, x - guess, dims, share)
+    return mean, squares * share
+
+
+def scaled_moments(x: Term, dims: Sequence[int]) -> ScaledMoments:
+    """For where eager sums in float64: no sum or square overflows, or underflows, on the way."""
+    share = x.count(dims).apply("reciprocal")
+    peak, rough_mean = x.reduce("peak", dims), (x * share).reduce("sum", dims)
+    scale = peak.apply("unit_scale")
+    guess = rough_mean * scale
+    mean, squares = _corrected(guess, x * scale - guess, dims, share)
+    return ScaledMoments(mean / scale, squares, scale)
+
+
+def _corrected(
+    guess: Term, deviations: Term, dims: Sequence[int], share: Term
+) -> tuple[Term, Term]:
+    total, squares = (term.reduce("sum", dims) for term in (deviations, deviations * deviations))
+    mean = guess.apply("corrected_mean", total, share)
+    return mean, squares.apply("corrected_squares", total, share)

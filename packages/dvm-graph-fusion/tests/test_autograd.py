@@ -1,0 +1,87 @@
+"""Autograd's own checks hold through every way in."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ALL_ROUTES, DEVICES, assert_same, compiled, fused_ops, sample
+
+pytestmark = [
+    pytest.mark.parametrize("route", ALL_ROUTES),
+    pytest.mark.parametrize("device", DEVICES),
+]
+
+SAVING = {
+    "a transposed weight": lambda x, w: F.linear(x, w).sin(),
+    "a slice": lambda x, w: (x[:, :2] @ w[1:3]).sin(),
+    "a view with no rule": lambda x, w: (x @ w.t().diagonal()).sin(),
+    "the tensor itself": lambda x, w: (x * w[0]).sin() @ w,
+}
+
+
+@pytest.mark.parametrize("name", SAVING)
+def test_changing_a_saved_tensor_raises(name, route, device):
+    x, weight = (sample(shape, device=device).requires_grad_() for shape in ((3, 4), (4, 4)))
+    for function in (SAVING[name], compiled(SAVING[name], route)):
+        loss = function(x, weight).sum()
+        weight.detach().mul_(2)
+        with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
+            loss.backward()
+    assert "sin" in fused_ops()
+
+
+def test_writing_to_a_result_that_is_a_view_of_a_saved_one(route, device):
+    """Either the gradient is made again from the input, or autograd raises."""
+
+    def function(x, w):
+        product = x @ w
+        return product.sin(), product.detach().t()
+
+    x, weight = (sample((4, 4), device=device).requires_grad_() for _ in range(2))
+    (expected,) = torch.autograd.grad(function(x, weight)[0].sum(), x)
+    result, view = compiled(function, route)(x, weight)
+    view.zero_()
+    try:
+        (gradient,) = torch.autograd.grad(result.sum(), x)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    else:
+        assert_same(gradient, expected)
+
+
+def test_a_fused_write_is_seen_by_a_graph_that_saved_the_tensor(route, device):
+    def step(weight, gradient):
+        weight.view(-1).sub_(gradient * 0.1)
+
+    x, weight = sample((2, 3), device=device).requires_grad_(), sample((2, 3), device=device)
+    loss = (x * weight).sum()
+    compiled(step, route)(weight, sample((6,), device=device))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert "mul" in fused_ops()
+
+
+def test_retain_graph(route, device):
+    layers = torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8), torch.nn.Linear(8, 2)
+    model, x = torch.nn.Sequential(*layers).to(device), sample((4, 8), device=device)
+
+    def gradients(function, retains):
+        y, parameters = function(x), list(model.parameters())
+        columns = (0, 1, 0) if retains else (0,)
+        return [
+            torch.autograd.grad(y[:, column].sum(), parameters, retain_graph=retains)
+            for column in columns
+        ]
+
+    run = compiled(lambda x: model(x), route)
+    # A backward that was first compiled for a single use must also serve.
+    for retains in (False, True):
+        assert_same(gradients(run, retains), gradients(model, retains))
+    assert fused_ops()
+
+
+def test_a_lazily_negated_gradient(route, device):
+    x = sample((5,), device=device).requires_grad_()
+    gradient = sample((5,), device=device)
+    compiled(lambda x: x.sin() * 2, route)(x).backward(torch._neg_view(gradient))
+    assert_same(x.grad, -2 * gradient * x.detach().cos())
+    assert "cos" in fused_ops()

@@ -1,0 +1,160 @@
+"""Means and variances at their hardest, and eager's habits with numbers and dtypes."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ALL_ROUTES, DEVICES, Fused, assert_same, compiled, fused_ops, sample
+
+import dvm_graph_fusion as dvm
+
+aten = torch.ops.aten
+
+SHAPES = [(3, 7), (2, 768), (2, 70_001), (40, 33, 9)]
+SPREADS = {
+    "std": lambda x: x.std(1),
+    "var": lambda x: x.var(1, correction=0),
+    "var_mean": lambda x: torch.var_mean(x, 1),
+    "std of all": lambda x: x.std(),
+}
+NORMS = {
+    "layer": lambda x: aten.native_layer_norm(x, x.shape[1:], None, None, 1e-12)[0],
+    "group": lambda x: F.group_norm(x.reshape(len(x), 1, -1), 1, eps=1e-12),
+    "batch": lambda x: aten._native_batch_norm_legit_functional(
+        x.transpose(0, 1), None, None, x.new_zeros(len(x)), x.new_ones(len(x)), True, 0.1, 1e-12
+    )[0],
+}
+
+
+def fused(function, x):
+    run = Fused(function, x)
+    assert run.left == []
+    return run
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_constant_row_has_no_spread(machine, shape):
+    x = torch.empty(shape, device=machine)
+    var_mean, std = fused(SPREADS["var_mean"], x), fused(SPREADS["std of all"], x)
+    for value in (0.1, -3.3, 1e-30, 7.7e11, 1e30, -3e38):
+        variance, mean = var_mean(x.fill_(value))
+        assert not variance.any()
+        assert not std(x).any()
+        assert torch.equal(mean, x[:, 0])
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("name", NORMS)
+def test_a_constant_row_is_normalised_to_zeros(machine, name, shape):
+    x = torch.empty(shape, device=machine)
+    run = fused(NORMS[name], x)
+    for value in (0.1, -3.3, 1e-30, 7.7e11, 1e30):
+        assert not run(x.fill_(value)).any()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("name", SPREADS)
+def test_the_spread_at_every_scale_and_offset(machine, name, shape):
+    noise = sample(shape, device=machine).clamp(-3, 3)
+    run = fused(SPREADS[name], noise)
+    scales = [noise * scale for scale in (1e-37, 1e-25, 1e-12, 1, 1e9, 1e18, 1e27, 1e38)]
+    for x in (*scales, 1000 + noise * 1e-3, 1e30 + noise * 1e25, noise.relu() ** 40):
+        ours, exact = run(x), SPREADS[name](x.double())
+        if name == "var_mean":
+            assert ((ours[1] - exact[1]).abs() <= 2e-7 * x.abs().amax(1)).all()
+            ours, exact = ours[0], exact[0]
+        assert_same(ours, exact.float(), rtol=2e-6, atol=1e-44)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_of_a_row_with_a_large_offset(machine, name):
+    x = 1000 + sample((4, 5000), device=machine) * 1e-2
+    # The mean is a float32, so it can be half an ulp off: 3e-5 here.
+    assert (fused(NORMS[name], x)(x) - NORMS[name](x.double())).abs().max() < 3.2e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [((3, 60_000), 1), ((2, 3_000_000), 1), ((3_000_000, 3), 0), ((40_000, 24), 0), ((2**24,), 0)],
+    ids=str,
+)
+def test_the_error_of_a_mean_does_not_grow_with_its_length(device, shape, dims):
+    x = torch.full(shape, 0.1, device=device)
+    assert (fused(lambda x: x.mean(dims), x)(x) / 0.1 - 1).abs().max() < 1e-6
+
+
+def test_a_long_sum_keeps_infinities_and_nans(machine):
+    x = torch.ones(3, 50_000, device=machine)
+    x[0, 5], x[1, 9], x[2, 7], x[2, -1] = torch.inf, torch.nan, torch.inf, -torch.inf
+    for layout in (x, x.t().contiguous().t()):
+        assert_same(fused(lambda x: x.sum(1), layout)(layout), x.sum(1))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("route", ALL_ROUTES)
+def test_constant_and_extreme_rows_through_every_way_in(route, device):
+    def function(rows, small, large):
+        return F.layer_norm(rows, (768,), eps=1e-12), small.std(1).sum(), large.std()
+
+    rows, large = torch.full((2, 768), 3.3), torch.tensor([1e20, -1e20])
+    small = torch.full((2, 7), 0.1, device=device, requires_grad=True)
+    normal, loss, spread = compiled(function, route)(rows.to(device), small, large.to(device))
+    (gradient,) = torch.autograd.grad(loss, small)
+    assert (normal.any().item(), gradient.any().item()) == (False, False)
+    assert_same(spread.cpu(), large.std())
+
+
+def test_flushing_subnormals_leaves_float16_alone(machine):
+    x = torch.full((22,), 1e-5, device=machine).half()
+    run = fused(lambda x: x.float() * 1e5, x)
+    torch.set_flush_denormal(True)
+    try:
+        assert_same(run(x), x.float() * 1e5)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("route", ALL_ROUTES)
+def test_numbers_are_rounded_and_zeros_signed_as_in_eager(route, device):
+    def function(x, zeros, number):
+        return x + 1.3 == 0, x + number, x * number, 1 / zeros.relu()
+
+    x = torch.tensor([-1.3, 0.7] * 20, dtype=torch.bfloat16, device=device)
+    run, zeros = compiled(function, route), torch.full((40,), -0.0, device=device)
+    for number in (0.1, 0.7, 1.3):
+        assert_same(run(x, zeros, number), function(x, zeros, number), rtol=0, atol=0)
+    assert {"add", "mul"} <= fused_ops()
+
+
+REFUSED = {
+    "bool subtraction": lambda x: 1 - (x > 0),
+    "bitwise floats": lambda x: x & x,
+    "bias dtype": lambda x: F.linear(x, x, x[0].bfloat16()).relu(),
+    "float alpha": lambda x: x.long().add(x.long(), alpha=0.5),
+    "fill overflow": lambda x: x.half().clamp(max=1e9).masked_fill(x > 0, -1e9),
+    "bool relu": lambda x: (x > 0).relu(),
+    "norm dtypes": lambda x: F.layer_norm(x, (4,), x[0].bfloat16()),
+    "softmax of bools": lambda x: (x > 0).softmax(0),
+}
+# Inductor takes these apart before any pass sees them, into steps that eager would accept.
+DECOMPOSED = [("fill overflow", "inductor"), ("norm dtypes", "inductor")]
+REFUSALS = [pair for pair in itertools.product(REFUSED, ALL_ROUTES) if pair not in DECOMPOSED]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "route"), REFUSALS)
+def test_what_eager_refuses_is_refused(name, route, device):
+    x = torch.ones(4, 4, device=device)
+    for function in (REFUSED[name], compiled(REFUSED[name], route)):
+        with pytest.raises(RuntimeError):
+            function(x)
+
+
+def test_a_cpu_norm_with_float32_parameters_is_fused():
+    norm, x = torch.nn.LayerNorm(8), sample((4, 8), torch.bfloat16).requires_grad_()
+    torch.compile(norm, backend="dvm")(x).sum().backward()
+    assert {"native_layer_norm", "native_layer_norm_backward"} <= fused_ops()
+    assert not dvm.report().declined

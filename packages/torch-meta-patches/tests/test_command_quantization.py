@@ -66,6 +66,12 @@ DEFINITIONS = {
         lambda o, i: 4 * o * (i // 8) + (i // 32) * (2 * o + 4 * (o // 8)) + 4 * i,
     ),
     "w8a8": (compressed(num_bits=8, strategy="channel"), lambda o, i: o * i + 2 * o),
+    "w4a8, not packed": (
+        compressed(num_bits=4, strategy="channel") | {"format": "int-quantized"},
+        lambda o, i: o * i + 2 * o,
+    ),
+    "not yet compressed": (compressed(num_bits=4) | {"format": "dense"}, lambda o, i: 2 * o * i),
+    "dequantised": (FP8 | {"dequantize": True}, lambda o, i: 2 * o * i),
     "nvfp4": (
         compressed(num_bits=4, type="float", strategy="tensor_group", group_size=16),
         lambda o, i: o * i // 2 + o * (i // 16),
@@ -143,6 +149,12 @@ def test_names_may_be_those_of_the_checkpoint():
     first, second = (weights_of(facts, f"model.layers.{n}.mlp.experts") for n in (0, 1))
     assert first == 2 * 8 * 3 * HIDDEN * INNER
     assert second == 8 * 3 * (HIDDEN * INNER + 4 * 8)
+
+
+def test_experts_in_fp4_beside_fp8():
+    config = MIXTRAL | {"expert_dtype": "fp4"}
+    facts = with_scheme(FP8 | {"scale_fmt": "ue8m0"}, config, "--depth", "5")
+    assert weights_of(facts, "model.layers.0.mlp.experts") == 8 * 3 * HIDDEN * INNER * 17 // 32
 
 
 def test_a_nested_config_quantises_its_own_part():

@@ -126,3 +126,8 @@ def test_notes_are_kept_when_nothing_fits(search):
     config = LLAMA | {"n_layer": 1, "num_hidden_layers": 1}
     message = refusal(config, "--mode", "train", "--fit", "1KiB", "--search", search)
     assert "nothing fits" in message and "ignored: n_layer" in message
+
+
+def test_a_model_without_tokens_has_no_longest_context():
+    config = {"model_type": "vit", "num_hidden_layers": 1}
+    assert "takes no tokens" in refusal(config, "--fit", "1GiB", "--search", "tokens")

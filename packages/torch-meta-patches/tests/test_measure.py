@@ -53,6 +53,17 @@ def test_tied_weights_and_buffers_count_once():
     assert (cost.peak_bytes, cost.flops) == (4 * 107, 0)
 
 
+def test_a_functional_call_under_a_transform():
+    model = two_layers()
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, ones(1, 100)).sum()
+
+    with measure(model) as cost:
+        torch.func.grad(loss)(dict(model.named_parameters()))
+    assert (cost.flops, cost.at_peak.weights) == (140_000, 120_000)
+
+
 def test_a_lazy_module():
     model = nn.LazyLinear(3, device="meta")
     with measure(model) as cost:

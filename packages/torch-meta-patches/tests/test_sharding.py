@@ -133,7 +133,7 @@ def test_dtensors_planning_is_not_counted(patched):
     costs = []
     for _ in range(2):
         with torch.no_grad(), measure(model) as cost:
-            nn.functional.softplus(model(torch.ones(100, 24, device="meta"))).hardshrink()
+            nn.functional.hardswish(model(torch.ones(100, 24, device="meta")))
         costs.append((cost.peak_bytes, cost.flops))
     assert costs[0] == costs[1]
     assert costs[0][1] == 2 * 100 * 24 * 1024

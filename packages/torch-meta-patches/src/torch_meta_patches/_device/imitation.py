@@ -20,6 +20,7 @@ from .._dispatch.interception import (
 from .._dispatch.patch import Patch
 from .._shared.patching import require, wrapped
 from .._shared.switch import check_choice
+from .._values.assumptions import presume_finite
 from . import sharding
 from .attention import attend
 from .convolution_checks import check_convolution
@@ -75,10 +76,11 @@ def _rms_norm(like: str, tensor: torch.Tensor, normalized_shape: list[int], *_: 
 
 
 def _isfinite(_: str, tensor: torch.Tensor) -> Any:
-    """Stock compares with NaN and infinity, which hides a health check from our assumptions."""
-    if not tensor.is_floating_point():
-        return NotImplemented
-    return ~(tensor.isnan() | tensor.isinf())
+    """It is made of comparisons, which do not show that it is a health check."""
+    result = _compat.call_kernel(aten.isfinite.default, Key.CompositeImplicitAutograd, tensor)
+    if _compat.is_plain(result):
+        presume_finite(result, True)
+    return result
 
 
 IMITATED_COMPOSITES: dict[Op, Callable[..., Any]] = {

@@ -73,7 +73,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._modules = ModuleAttribution(model, self._label_own_weights)
+        self._modules = ModuleAttribution(model, self._label_parameters)
         self.record = Record(list(self._modules.names.values()), recorder=self)
         self._log = self.record.log
         self._formulas = flops.formulas()
@@ -122,14 +122,15 @@ class Recorder(TorchDispatchMode):
     def _label_weights(self, model: torch.nn.Module) -> None:
         names = self._modules.names
         for module in model.modules():
-            self._label_own_weights(module, names.get(id(module), ""))
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                self._label_weight(tensor, names.get(id(module), ""))
         for module, shard in sharding.parameter_shards(model):
             self._label_weight(shard, names.get(id(module), ""))
 
-    def _label_own_weights(self, module: torch.nn.Module, name: str) -> None:
-        """Also called after each forward, since FSDP swaps in parameters that it has gathered."""
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
+    def _label_parameters(self, module: torch.nn.Module, name: str) -> None:
+        """After each forward, since FSDP swaps in the parameters that it has gathered."""
+        for tensor in module._parameters.values():
+            if isinstance(tensor, torch.nn.Parameter):
                 self._label_weight(tensor, name)
 
     def _label_weight(self, tensor: torch.Tensor, module: str) -> None:

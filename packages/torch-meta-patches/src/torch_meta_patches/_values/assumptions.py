@@ -104,9 +104,8 @@ def presume(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) 
     something.
     """
     name = short_name(op)
-    if name in ("isnan", "isinf") and twins.view_of(result) is None:
-        false = Contents(torch.zeros(1, dtype=torch.uint8, device="cpu"))
-        twins.attach(result, Step(lambda: [false], (), frozenset([FINITE])), uniform=True)
+    if name in ("isnan", "isinf"):
+        presume_finite(result, False)
     elif name in _CHOICES and not op._schema.is_mutable:
         outputs = result if isinstance(result, tuple) else (result,)
         options = policy.options
@@ -114,6 +113,15 @@ def presume(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) 
             indices = outputs[_CHOICES[name]]
             if indices.numel() <= limit and twins.view_of(indices) is None:
                 _spread_evenly(name, arguments_by_name(op, args, kwargs), indices)
+
+
+def presume_finite(verdict: torch.Tensor, if_finite: bool) -> None:
+    if twins.view_of(verdict) is None:
+
+        def contents() -> list[Contents]:
+            return [Contents(torch.full((1,), if_finite, dtype=torch.uint8, device="cpu"))]
+
+        twins.attach(verdict, Step(contents, (), frozenset([FINITE])), uniform=True)
 
 
 def _spread_evenly(name: str, named: Keywords, indices: torch.Tensor) -> None:

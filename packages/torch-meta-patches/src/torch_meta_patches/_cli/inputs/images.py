@@ -59,10 +59,11 @@ def layouts(model: Any, job: Job) -> Iterator[Layout]:
     shape = _image_shape(model, job, DEFAULT_SIDE_BESIDE_TEXT)
 
     def stacked(rows: int, each: int) -> Inputs:
-        inputs = {"pixel_values": samples(dtype, rows * each, *shape)}
-        if "image_sizes" in accepted:
-            inputs["image_sizes"] = torch.tensor([shape[1:]] * (rows * each), device="meta")
-        return inputs
+        return {"pixel_values": samples(dtype, rows * each, *shape)}
+
+    def stacked_with_sizes(rows: int, each: int) -> Inputs:
+        sizes = torch.tensor([shape[1:]] * (rows * each), device="meta")
+        return stacked(rows, each) | {"image_sizes": sizes}
 
     if "image_grid_thw" in accepted:
         side = job.image_size or DEFAULT_SIDE_BESIDE_TEXT
@@ -70,6 +71,8 @@ def layouts(model: Any, job: Job) -> Iterator[Layout]:
             functools.partial(_grid_of_patches, model, side, flat) for flat in (True, False)
         )
     yield stacked
+    if "image_sizes" in accepted:
+        yield stacked_with_sizes
     yield lambda rows, each: {"pixel_values": samples(dtype, rows, each, *shape)}
     yield functools.partial(_from_processor, model, shape)
 
@@ -91,7 +94,7 @@ def _grid_of_patches(model: Any, side: int, is_flat: bool, rows: int, each: int)
 def _from_processor(model: Any, shape: tuple[int, int, int], rows: int, each: int) -> Inputs:
     """What the architecture's own image processor makes of a row, repeated for the others."""
     from PIL import Image
-    from transformers import IMAGE_PROCESSOR_MAPPING
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
 
     config = model.config
     known = [part for part in configs_in(config) if type(part) in IMAGE_PROCESSOR_MAPPING]
@@ -148,7 +151,7 @@ def with_placeholders(model: Any, job: Job, words: Maker, layout: Layout) -> Mak
         if prefix:
             row = torch.cat([torch.tensor(prefix, device="meta").expand(batch, -1), row], dim=1)
             inputs |= {"input_ids": row} | companions(model, row)
-            inputs |= {name: (row == token).long() for name in _MARKERS if name in accepted}
+            inputs |= {name: row.eq(prefix[-1]).long() for name in _MARKERS if name in accepted}
         if "image_attention_mask" in accepted:
             inputs["image_attention_mask"] = row.new_ones(*row.shape, job.images)
         if "cross_attention_mask" in accepted:  # It has a flag for each tile of each image.

@@ -43,7 +43,7 @@ def input_maker(model: Any, job: Job, notes: list[str]) -> Maker:
         for name, advice in towers.items():
             if name in accepted:
                 notes.append(f"the input is text alone, so {name} is left out: {advice}")
-        makers = [words, *text.codebook_makers(model, words)]
+        makers: list[Maker] = [words, *text.codebook_makers(model, words)]
     elif main in _BY_NAME:
         makers = [_joined(words, other) for other in _BY_NAME[main](model, job)]
     else:

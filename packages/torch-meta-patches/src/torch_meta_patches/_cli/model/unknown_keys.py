@@ -15,7 +15,7 @@ from .settings import Settings
 _GENERAL = re.compile(
     r"_.*|.*_token_(id|index)|auto_map|transformers_version|task_specific_params|use_cache"
     r"|gradient_checkpointing|tokenizer_class|num_labels|tie_word_embeddings|is_encoder_decoder"
-    r"|rope_(theta|scaling|parameters)|sliding_window|layer_types|cache_implementation"
+    r"|rope_(theta|scaling|parameters)|sliding_window|layer_types|cache_implementation|expert_dtype"
 )
 
 

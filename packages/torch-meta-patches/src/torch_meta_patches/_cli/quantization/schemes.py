@@ -56,8 +56,10 @@ PRESETS: dict[str, Settings] = {
 def find_configs(settings: Settings, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
     """Each quantisation config, by the path of the config that holds it. The outermost wins."""
     for key in QUANTIZATION_KEYS:
-        if settings.get(key):
-            return {path: settings[key]}
+        if config := settings.get(key):
+            if isinstance(config, dict) and "expert_dtype" in settings:  # Some keep it outside.
+                config = {"expert_dtype": settings["expert_dtype"]} | config
+            return {path: config}
     found: dict[tuple[str, ...], Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict):
@@ -79,7 +81,8 @@ def read_scheme(config: Any, dtype: torch.dtype) -> Scheme:
             f"unknown quantisation scheme {named}; the known ones are {', '.join(_READERS)}. "
             + _ADVICE
         )
-    return reader(config, dtype)
+    scheme = reader(config, dtype)
+    return Scheme(f"{scheme.name}, dequantised,", []) if _flag(config, "dequantize") else scheme
 
 
 def _invalid(key: str, value: object, expected: str) -> UsageError:
@@ -195,8 +198,8 @@ def _mxfp4(config: Settings, _: torch.dtype) -> Scheme:
     return Scheme("MXFP4", [_left_out(config), Rule(["<experts, or else linears>"], formats.MXFP4)])
 
 
-def _compressed_format(weights: Any, dtype: torch.dtype) -> Format | None:
-    if weights is None:  # Only the activations are quantised.
+def _compressed_format(weights: Any, layout: object, dtype: torch.dtype) -> Format | None:
+    if weights is None or layout in ("dense", "fakequant"):
         return None
     if not isinstance(weights, dict):
         raise _invalid("weights", weights, "an object")
@@ -210,6 +213,8 @@ def _compressed_format(weights: Any, dtype: torch.dtype) -> Format | None:
         block = (WHOLE if strategy == "tensor" else 1, WHOLE)
     else:
         raise _invalid("strategy", strategy, "tensor, channel, group, tensor_group or block")
+    if layout in ("int-quantized", "float-quantized", "naive-quantized"):
+        bits = max(bits, 8)  # These give every element a byte.
     # NVFP4 and the MX formats keep each scale in a byte; the others use the model's dtype.
     has_byte_scales = (
         weights.get("type") == "float" and strategy.endswith("group") and block[1] <= 32
@@ -230,11 +235,11 @@ def _compressed_tensors(config: Settings, dtype: torch.dtype) -> Scheme:
     config = config.get("quantization_config") or config  # Early files nest it once more.
     if "24" in str(config.get("format")):
         raise _invalid("format", config["format"], "dense, since sparse formats are not known")
-    rules = [
-        Rule([target], _compressed_format(group.get("weights"), dtype))
-        for group in _mapping(config, "config_groups").values()
-        for target in _names(group, "targets")
-    ]
+    rules = []
+    for group in _mapping(config, "config_groups").values():
+        layout = group.get("format") or config.get("format")
+        chosen = _compressed_format(group.get("weights"), layout, dtype)
+        rules += [Rule([target], chosen) for target in _names(group, "targets")]
     rules.sort(key=lambda rule: rule.patterns[0][:1].isupper())  # A name outranks a class.
     notes = []
     if config.get("kv_cache_scheme"):

@@ -30,7 +30,10 @@ def largest_batch(subject: Subject, budget: int) -> Result:
 
 def longest_context(subject: Subject, budget: int) -> Result:
     job, first = subject.job, subject.job.tokens or 1
-    row = subject.make_inputs(1, first).get("input_ids")
+    inputs, longer = (subject.make_inputs(1, tokens) for tokens in (first, first + 1))
+    if all(getattr(inputs[n], "shape", None) == getattr(longer[n], "shape", None) for n in inputs):
+        raise UsageError(f"--search tokens: {subject.description.architecture} takes no tokens")
+    row = inputs.get("input_ids")
     taken_by_images = 0 if row is None else row.shape[1] - first
     most, reason = MAX_TOTAL_TOKENS // job.batch, "the search goes no further"
     if (limit := longest_prompt(subject.model, job)) and 0 < limit - taken_by_images <= most:

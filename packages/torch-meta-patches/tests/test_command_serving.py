@@ -23,7 +23,7 @@ MODELS = {
     "a full window": LLAMA | {"model_type": "mistral", "sliding_window": 4},
     "a recurrent state": {"model_type": "mamba", "num_hidden_layers": 1},
     "recurrent and attention layers": HYBRID,
-    "encoder and decoder": {"model_type": "t5", "num_layers": 1, "decoder_start_token_id": 0},
+    "encoder and decoder": {"model_type": "t5", "num_layers": 1},
     "a generate() of its own": WHISPER,
 }
 

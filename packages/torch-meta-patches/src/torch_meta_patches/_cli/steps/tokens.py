@@ -90,13 +90,12 @@ class Generator:
             return self.make_inputs(tokens + skipped)
         inputs = self.make_inputs(tokens)
         inputs.pop("decoder_input_ids", None)
+        settings = model.generation_config
+        if settings.decoder_start_token_id is None:  # A config may leave it to another file.
+            settings.decoder_start_token_id = settings.bos_token_id or 0
         if skipped:
-            settings = model.generation_config
-            start = settings.decoder_start_token_id
-            written = inputs["decoder_input_ids"] = ordinary_tokens(
-                model, self.job.batch, 1 + skipped
-            )
-            written[:, 0] = settings.bos_token_id if start is None else start
+            inputs["decoder_input_ids"] = ordinary_tokens(model, self.job.batch, 1 + skipped)
+            inputs["decoder_input_ids"][:, 0] = settings.decoder_start_token_id
         return inputs
 
     def _stretched_cache(self, length: int) -> Inputs:

@@ -135,7 +135,7 @@ def variations(name, device):
             choices += [value._replace(dtype=dtype) for dtype in (torch.bool, torch.int64)]
         elif isinstance(value, Operand):
             choices += [value._replace(dtype=dtype) for dtype in DTYPES]
-            if torch.Tag.pointwise in op_named(name).tags and argument.name != "self":
+            if torch.Tag.pointwise in op_named(name).tags:
                 choices += [Operand((), dtype) for dtype in (torch.float32, torch.int64)]
             if takes_numbers and argument.name == "other":
                 choices += NUMBERS
@@ -145,7 +145,7 @@ def variations(name, device):
             choices += NUMBERS
         elif argument.name in ("dtype", "input_dtype"):
             choices += DTYPES
-        elif kind == "bool":
+        elif kind == "bool" and argument.name != "train":  # the saved statistics would not fit
             choices += [True, False]
         changes += [{argument.name: choice} for choice in choices]
     for dtype, change in itertools.product(DTYPES, changes):

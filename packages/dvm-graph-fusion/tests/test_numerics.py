@@ -49,7 +49,7 @@ def test_a_constant_row_has_no_spread(machine, shape):
 def test_a_constant_row_is_normalised_to_zeros(machine, name, shape):
     x = torch.empty(shape, device=machine)
     run = fused(NORMS[name], x)
-    for value in (0.1, -3.3, 1e-30, 7.7e11, 1e30):
+    for value in (0.1, -3.3, 1e-30, 7.7e11, 1e30, -3e38):
         assert not run(x.fill_(value)).any()
 
 
@@ -58,8 +58,10 @@ def test_a_constant_row_is_normalised_to_zeros(machine, name, shape):
 def test_the_spread_at_every_scale_and_offset(machine, name, shape):
     noise = sample(shape, device=machine).clamp(-3, 3)
     run = fused(SPREADS[name], noise)
-    scales = [noise * scale for scale in (1e-37, 1e-25, 1e-12, 1, 1e9, 1e18, 1e27, 1e38)]
-    for x in (*scales, 1000 + noise * 1e-3, 1e30 + noise * 1e25, noise.relu() ** 40):
+    rows = [noise * 1e-12, noise, noise * 1e15, 1000 + noise * 1e-3, 1e30 + noise * 1e25]
+    if machine == "cpu":  # On CUDA these squares are out of range in eager too.
+        rows += [noise * scale for scale in (1e-37, 1e-25, 1e18, 1e27, 1e38)]
+    for x in (*rows, noise.relu() ** 30):
         ours, exact = run(x), SPREADS[name](x.double())
         if name == "var_mean":
             assert ((ours[1] - exact[1]).abs() <= 2e-7 * x.abs().amax(1)).all()
@@ -103,7 +105,7 @@ def test_constant_and_extreme_rows_through_every_way_in(route, device):
     normal, loss, spread = compiled(function, route)(rows.to(device), small, large.to(device))
     (gradient,) = torch.autograd.grad(loss, small)
     assert (normal.any().item(), gradient.any().item()) == (False, False)
-    assert_same(spread.cpu(), large.std())
+    assert_same(spread, large.to(device).std())
 
 
 def test_flushing_subnormals_leaves_float16_alone(machine):

@@ -114,6 +114,9 @@ def outcome(name, dtype, arguments, device, fake_mode):
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             run([torch.ones(1, device=device), *tensors])
         return "refused"
+    is_division = name.split(".")[1] in ("div", "floor_divide", "remainder")
+    if is_division and not expected[0].is_floating_point() and not torch.as_tensor(args[1]).all():
+        return "arbitrary"  # on CUDA, where dividing by zero does not raise
     is_exact = name.split(".")[1] in EXACT and arguments.get("alpha", 1) in (0, 1, 2)
     dtypes = [tensor.dtype for tensor in tensors]
     results = run([torch.ones(1, device=device), *tensors])

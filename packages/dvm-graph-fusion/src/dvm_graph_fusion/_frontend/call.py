@@ -1,5 +1,6 @@
 """One FX node, as a lowering rule sees it: operands on demand, by eager's promotion rules."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from .._ir.errors import DeclinedError
 from .._ir.sizes import Shape
 from .builder import GraphBuilder
 from .description import Description
+
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class Call:
@@ -46,6 +49,8 @@ class Call:
         dtype = dtype or self.dtype
         wide = dtype.computed_in
         if isinstance(operand, bool | int | float):
+            if _LARGEST_FLOAT32 < abs(operand) < math.inf:
+                raise DeclinedError("a number outside the range of float32")
             return self.builder.constant(operand, dtype if exact else wide).to(wide)
         if not isinstance(operand, Node):
             raise DeclinedError(f"an operand of type {type(operand).__name__}")

@@ -41,8 +41,10 @@ class EagerKernels:
     """It is ``dy y - y sum`` and not ``(dy - sum) y``, which differ where there is an infinity."""
     widens_softmax: bool = False
     """It goes from float16 to float32 in one op."""
-    rounds_summands: bool = False
-    """A number that is added to a 16-bit tensor is first rounded to that dtype."""
+    rounds_numbers: bool = False
+    """Arithmetic with a 16-bit tensor rounds a number to its dtype, unless it scales by it."""
+    varies_in_float64: bool = False
+    """So ``var`` and ``std`` neither overflow nor underflow on the way."""
     clamp_keeps_zeros: bool = False
     """A zero that meets a bound of zero keeps its own sign."""
     mixes_norms: bool = True

@@ -19,20 +19,26 @@ class ScaledMoments(NamedTuple):
     """A power of two, which is 1 for values of an ordinary size."""
 
 
-def moments(x: Term, dims: Sequence[int]) -> tuple[Term, Term]:
-    """The mean and the biased variance. The squares can overflow, as in eager's norms."""
+def moments(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
+    """The mean, the biased variance, and the values less the mean.
+
+    The squares can overflow, as in eager's norms.
+    """
     share = x.count(dims).apply("reciprocal")
-    guess = x.reduce("sum", dims) * share
+    guess = (x * share).reduce("sum", dims)
     mean, squares = _corrected(guess, x - guess, dims, share)
-    return mean, squares * share
+    # Going on from the deviations lets a kernel drop the values, which saves registers.
+    return mean, squares * share, x - guess - (mean - guess)
 
 
-def scaled_moments(x: Term, dims: Sequence[int]) -> ScaledMoments:
-    """For where eager sums in float64: no sum or square overflows, or underflows, on the way."""
+def scaled_moments(x: Term, dims: Sequence[int], at_any_scale: bool) -> ScaledMoments:
+    """The squares of a constant row stay in range; with ``at_any_scale``, every row's do."""
     share = x.count(dims).apply("reciprocal")
-    peak, rough_mean = x.reduce("peak", dims), (x * share).reduce("sum", dims)
-    scale = peak.apply("unit_scale")
-    guess = rough_mean * scale
+    peak = x.reduce("peak", dims) if at_any_scale else None
+    guess = (x * share).reduce("sum", dims)
+    # A small mean does not show that the values are small.
+    scale = (peak or guess.apply("max_abs", 1)).apply("unit_scale")
+    guess = guess * scale
     mean, squares = _corrected(guess, x * scale - guess, dims, share)
     return ScaledMoments(mean / scale, squares, scale)
 

@@ -29,17 +29,17 @@ def _affine(term: Term, weight: Term | None, bias: Term | None = None) -> Term:
     return term if bias is None else term + bias
 
 
-def _standardise(x: Term, dims: Sequence[int], eps: Term) -> tuple[Term, Term, Term, Term]:
-    """The result, the mean, the reciprocal of the standard deviation, and the variance."""
-    mean, variance = moments(x, dims)
+def _standardise(x: Term, dims: Sequence[int], eps: Term) -> tuple[Term, Term, Term]:
+    """The result, the mean, and the reciprocal of the standard deviation."""
+    mean, variance, centred = moments(x, dims)
     scale = (variance + eps).apply("rsqrt")
-    return (x - mean) * scale, mean, scale, variance
+    return centred * scale, mean, scale
 
 
 @rule("native_layer_norm.default", takes=Takes.NORM)
 def layer_norm(call: Call, x: Node, shape: Any, weight: Any, bias: Any, eps: Any) -> Results:
     term = call.get(x)
-    normal, mean, scale, _ = _standardise(term, _last_dims(term, len(shape))[1], call.get(eps))
+    normal, mean, scale = _standardise(term, _last_dims(term, len(shape))[1], call.get(eps))
     return _affine(normal, call.optional(weight), call.optional(bias)), mean, scale
 
 
@@ -114,7 +114,10 @@ def batch_norm_training(
     if not training:
         raise DeclinedError("the functional form outside training")
     channels, share = _Channels(call, x), call.get(momentum)
-    normal, mean, scale, variance = _standardise(channels.x, channels.others, call.get(eps))
+    # The result has a pass of its own, which is shortest if it starts from the values.
+    mean, variance, _ = moments(channels.x, channels.others)
+    scale = (variance + call.get(eps)).apply("rsqrt")
+    normal = (channels.x - mean) * scale
     count = channels.x.count(channels.others)
     running = [
         channels.get(old) * (1 - share) + new * share
@@ -160,6 +163,6 @@ def group_norm(
     if per_group is None:
         raise DeclinedError("a dynamic number of channels")
     grouped = channels.x.reshape((batch, call.builder.size(groups), per_group, *rest))
-    normal, mean, scale, _ = _standardise(grouped, range(2, len(grouped.shape)), call.get(eps))
+    normal, mean, scale = _standardise(grouped, range(2, len(grouped.shape)), call.get(eps))
     normal = normal.reshape(channels.x.shape)
     return _affine(normal, channels.optional(weight), channels.optional(bias)), mean, scale

@@ -32,12 +32,25 @@ def _apply(op: str, first: Term, *others: Term) -> Term:
     return first.apply(op, *others)
 
 
+def _promoted(call: Call, operand: Any, is_scale: bool = False) -> Term:
+    """A number, or a tensor of one, does not raise the result's dtype, and may be rounded to it."""
+    value = call.builder.describe(operand) if isinstance(operand, Node) else operand
+    is_tensor = isinstance(value, Description)
+    if is_tensor and (value.shape or value.torch_dtype == call.result.torch_dtype):
+        return call.get(operand)
+    if call.target.eager.rounds_numbers:
+        return call.get(operand, exact=not is_scale)
+    return call.get(operand, exact=is_tensor and not value.is_host_number(call.target.device))
+
+
 def table_op(op: str, call: Call, *operands: Any) -> Term:
     dtype = call.common_dtype(*operands) if OPS[op].result else call.dtype
     if op in ("floor_div", "trunc_div", "remainder") and dtype.is_reduced:
         raise DeclinedError("eager rounds the steps of a 16-bit rounded division in its own way")
     if op == "abs" and dtype is BOOL and call.target.eager.takes_abs_of_bool:
         return call.get(*operands)
+    if op in ("mul", "div"):
+        return _apply(op, _promoted(call, operands[0]), _promoted(call, operands[1], is_scale=True))
     return _apply(op, *(call.get(x, dtype, OPS[op].discontinuous) for x in operands))
 
 
@@ -58,24 +71,16 @@ def _scaled(call: Call, term: Term, factor: Any) -> Term:
     return _apply("mul", term, call.get(factor))
 
 
-def _summand(call: Call, operand: Any) -> Term:
-    """A number, or a tensor of one, does not raise the dtype of a sum, and may be rounded to it."""
-    value = call.builder.describe(operand) if isinstance(operand, Node) else operand
-    if isinstance(value, Description) and value.torch_dtype == call.result.torch_dtype:
-        return call.get(operand)
-    return call.get(operand, exact=call.target.eager.rounds_summands)
-
-
 @rule("add.Tensor", "add.Scalar")
 def add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
-    return _apply("add", _summand(call, a), _scaled(call, _summand(call, b), alpha))
+    return _apply("add", _promoted(call, a), _scaled(call, _promoted(call, b), alpha))
 
 
 @rule("sub.Tensor", "sub.Scalar", takes=Takes.NUMBERS)
 def sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Term:
     if type(alpha) is int and alpha == 0:  # Eager negates it, which leaves this zero positive.
         return add(call, a, b, alpha)
-    return _apply("sub", _summand(call, a), _scaled(call, _summand(call, b), alpha))
+    return _apply("sub", _promoted(call, a), _scaled(call, _promoted(call, b), alpha))
 
 
 @rule("rsub.Tensor", "rsub.Scalar", takes=Takes.NUMBERS)

@@ -66,7 +66,7 @@ def _spread(
     """The mean; and the variance of the values times a scale, and that scale."""
     term = call.get(x)
     dims = dims_of(term, dim)
-    mean, squares, scale = scaled_moments(term, dims)
+    mean, squares, scale = scaled_moments(term, dims, call.target.eager.varies_in_float64)
     freedom = term.count(dims) - call.get(1 if correction is None else correction)
     return mean, squares / freedom.apply("maximum", 0), scale
 

@@ -77,6 +77,7 @@ def _corrected_squares(squares: Term, total: Term, share: Term) -> Term:
 
 
 COMPOSED = {
+    "max_abs": Composed(lambda a, b: a.apply("abs").apply("maximum", b.apply("abs"))),
     "unit_scale": Composed(_unit_scale),
     "corrected_mean": Composed(lambda a, b, c: b.apply("ne", b).apply("where", a, a + b * c)),
     "corrected_squares": Composed(_corrected_squares),

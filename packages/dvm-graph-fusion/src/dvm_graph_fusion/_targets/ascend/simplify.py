@@ -67,8 +67,6 @@ def _rewritten(builder: Builder, value: Value, operands: Operands) -> Term:
         return _freely_reshaped(first, value.shape) or first
     if value.op == "expand":
         return _as_operand(first, first_shape).expand(padded(value.shape, len(first.shape)))
-    if value.op == "peak":
-        first, value = first.apply("abs"), value._replace(op="amax")
     if value.op in REDUCTIONS:
         kept = _translated(value.shape, first_shape, first.shape)
         if kept is None:

@@ -99,8 +99,7 @@ def _check_value(value: Value, operands: Sequence[Value], is_950: bool) -> None:
     if value.op == "matmul":
         _check_product(value, operands, is_950)
     elif value.op not in _ANY_DTYPE:
-        name = "amax" if value.op == "peak" else value.op  # as simplify() rewrites it
-        op = NATIVE.get(name) or COMPOSED.get(name)
+        op = NATIVE.get(value.op) or COMPOSED.get(value.op)
         if op is None:
             raise DeclinedError(f"Ascend's DVM has no {value.op}")
         dtypes = [operand.dtype for operand in operands]

@@ -78,11 +78,20 @@ struct FoldedTile {
       const int count = least(rows - first, RUN);
       const float *left = a.row<float>(first), *right = b.row<float>(first);
       for (int lane = 0; lane < lanes; lane += WIDTH, left += a.step, right += b.step) {
+        const auto at = [&](int row) __attribute__((always_inline)) {
+          return term(get(left + row * a.row_stride), get(right + row * b.row_stride));
+        };
         Value part = identity;
-        for (int row = 0; row < count; ++row) {
+        int row = 0;
+        for (; row + 4 <= count; row += 4) {
+          lines_of_a.ask_for_vectors(4), lines_of_b.ask_for_vectors(4);
+          const Value four =
+              combine(combine(at(row), at(row + 1)), combine(at(row + 2), at(row + 3)));
+          part = combine(part, four);
+        }
+        for (; row < count; ++row) {
           lines_of_a.ask(), lines_of_b.ask();
-          part =
-              combine(part, term(get(left + row * a.row_stride), get(right + row * b.row_stride)));
+          part = combine(part, at(row));
         }
         add(lane, part);
       }

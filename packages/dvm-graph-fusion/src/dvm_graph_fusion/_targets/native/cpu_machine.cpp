@@ -363,12 +363,14 @@ class Machine {
     registers[number_of(in.result)] = work.result;
   }
 
+  int count_of_totals() const { return k.mode == MODE_ROW ? rows * WIDTH : padded_lanes(); }
+
   // A fold's running totals, which its first round starts.
   template <class T>
   __attribute__((always_inline)) T* totals_of(const Instruction& in, T identity) {
     T* totals = slot<T>(in.result);
     const bool by_row = k.mode == MODE_ROW;
-    if (is_first_round) fill(totals, by_row ? rows * WIDTH : padded_lanes(), identity);
+    if (is_first_round) fill(totals, count_of_totals(), identity);
     registers[number_of(in.result)] =
         by_row ? Register{totals, WIDTH, 0} : Register{totals, 0, WIDTH};
     return totals;
@@ -378,7 +380,7 @@ class Machine {
     float* values = totals_of(in, identity);
     if (in.opcode != OP_FOLD_SUM_F || !sums_are_long) return {values, nullptr};
     float* lost = values + pitch * k.tile_rows;  // a slot has room for twice its floats
-    if (is_first_round) fill(lost, pitch * k.tile_rows, 0.0f);
+    if (is_first_round) fill(lost, count_of_totals(), 0.0f);
     return {values, lost};
   }
 
@@ -397,7 +399,8 @@ class Machine {
   // A sum with a second source adds up their products. Returns 1 if it did the work of the next
   // instruction too: such a sum, of which this one's source is a factor.
   template <class Combine>
-  __attribute__((noinline)) int fold(const Instruction* in, float identity, Combine combine) {
+  __attribute__((noinline, flatten)) int fold(const Instruction* in, float identity,
+                                              Combine combine) {
     const Instruction* next = in + 1;
     const bool pairs = !in->b && next < k.code + k.instruction_count &&
                        next->opcode == OP_FOLD_SUM_F && next->a == in->a && next->b;

@@ -10,6 +10,7 @@ struct Machine : Cursor {
   Place planes, narrows;  // this thread's part of the first of each
   float acc[E];
   unsigned round;  // of the loop
+  int exchanges;   // of totals, between warps
 
   DVM_MEMBER char* planes_of(unsigned thread) const {
     return reinterpret_cast<char*>(shared_memory) + thread / 32 * k.warp_bytes + thread % 32 * 16;
@@ -146,14 +147,17 @@ struct Machine : Cursor {
       value = group > 1 << level ? combine(value, other) : value;
     }
     if (width > group) {
-      as<T>(planes_of(thread())) = value;
+      // A specialized build has this memory to itself, and uses its two halves in turn. So the next
+      // barrier comes soon enough to keep a write from overtaking these reads.
+      const int half = IS_SPECIALIZED ? exchanges++ % 2 * 8 : 0;
+      as<T>(planes_of(thread()) + half) = value;
       __syncthreads();
       const unsigned first = threadIdx.y * width;
-      value = as<T>(planes_of(first));
+      value = as<T>(planes_of(first) + half);
       DVM_ROLLED
       for (int other = group; other < width; other += group)
-        value = combine(value, as<T>(planes_of(first + other)));
-      __syncthreads();
+        value = combine(value, as<T>(planes_of(first + other) + half));
+      if (!IS_SPECIALIZED) __syncthreads();
     }
     as<T>(narrows + place) = value;
   }
@@ -199,6 +203,7 @@ struct Machine : Cursor {
   DVM_MEMBER void start() {
     const unsigned row_block = k.mode == MODE_ROW ? blockIdx.x : divide(blockIdx.x, k.by_segments);
     row = k.mode == MODE_COLUMN ? row_block : row_block * k.tile_rows + threadIdx.y;
+    exchanges = 0;
     leave_loop();
     FOR_EACH(e, E) acc[e] = 0;
   }

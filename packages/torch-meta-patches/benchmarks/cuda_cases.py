@@ -128,8 +128,7 @@ DEEPSEEK = {
     "num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 64,
     "num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 16384,
 }  # fmt: skip
-# Left alone, T5's attention depends on the version of transformers.
-T5 = {"decoder_start_token_id": 0, "attn_implementation": "eager"}
+T5 = {"decoder_start_token_id": 0}
 STEPS = {
     "plain inference": Step("plain", "inference", 32, 2048),
     "plain inference, autocast": Step("plain", "inference", 32, 2048, FP32, autocast=BF16),
@@ -155,6 +154,14 @@ STEPS = {
     ),
     "BERT backward, dropout, padded": Step("BertForMaskedLM", "backward", 16, 512, padded=True),
     "T5 backward, dropout": Step("T5ForConditionalGeneration", "backward", 16, 512, config=T5),
+    "T5 backward, unfused attention": Step(
+        "T5ForConditionalGeneration",
+        "backward",
+        16,
+        512,
+        BF16,
+        T5 | {"attn_implementation": "eager"},
+    ),
     "Mixtral inference": Step("MixtralForCausalLM", "inference", 16, 2048, config=MIXTRAL),
     "Mixtral backward": Step("MixtralForCausalLM", "backward", 4, 1024, config=MIXTRAL),
     "Mixtral backward, looped experts": Step(

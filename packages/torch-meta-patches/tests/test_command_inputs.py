@@ -36,6 +36,11 @@ VISION_LANGUAGE = {
         1 + 16 + 4 * 5,
     ),
 }
+# Each task, and each way of making up inputs.
+SLICE = """
+    olmoe xmod perceiver pegasus blip-2 idefics kosmos-2 pix2struct convnext dia sew-d
+    parakeet_ctc speech-encoder-decoder audio-spectrogram-transformer
+"""
 UNET = {
     "_class_name": "UNet2DConditionModel", "sample_size": 16, "block_out_channels": [32, 64],
     "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"], "layers_per_block": 1,
@@ -50,10 +55,10 @@ FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_la
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", sweep.models()[::30], ids=lambda model: model[2])
-def test_a_slice_of_the_sweep(model):
-    _, model_type, name = model
-    assert sweep.outcome(model_type, name) in (sweep.RAN, sweep.UNBUILDABLE)
+@pytest.mark.parametrize("model_type", SLICE.split())
+def test_a_slice_of_the_sweep(model_type):
+    name = next(name for _, each, name in sweep.models() if each == model_type)
+    assert sweep.outcome(model_type, name) == sweep.RAN
 
 
 @pytest.mark.slow
@@ -86,6 +91,11 @@ def test_images_cost_what_they_do_on_the_cpu():
     with torch.no_grad(), measure(model) as cost:
         model(torch.tensor([[5] + [999] * 16 + [5] * 3]), torch.ones(1, 3, 56, 56))
     assert answer(LLAVA, "--images", "1", "--tokens", "3")["flops"] == cost.flops
+
+
+def test_a_vision_model_gets_images_of_the_size_that_is_asked_for():
+    facts = answer({"model_type": "vit", "num_hidden_layers": 1}, "--image-size", "384")
+    assert facts["modules"]["embeddings"]["flops"] == 2 * 3 * 384 * 384 * 768
 
 
 def test_a_tower_that_is_not_run_has_no_optimizer_state():

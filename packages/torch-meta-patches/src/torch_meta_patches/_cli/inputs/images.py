@@ -39,13 +39,19 @@ def pixel_makers(model: Any, job: Job) -> list[Maker]:
     dtype, shape = model.dtype, _image_shape(model, job, DEFAULT_SIDE)
     frames = setting(_vision_config(model.config), "num_frames")
 
+    resizes = job.image_size and "interpolate_pos_encoding" in accepted_by(model.forward)
+    options = {"interpolate_pos_encoding": True} if resizes else {}
+
     def maker(*leading: int) -> Maker:
-        return lambda batch, _: {"pixel_values": samples(dtype, batch, *leading, *shape)}
+        return lambda batch, _: {"pixel_values": samples(dtype, batch, *leading, *shape), **options}
 
     def processed(batch: int, _: int) -> Inputs:
         return _from_processor(model, shape, batch, 1)
 
-    return [maker(frames), maker()] if frames else [maker(), processed, maker(1)]
+    if frames:
+        return [maker(frames), maker()]
+    # A processor would scale an image of the user's size back to its own.
+    return [maker(), maker(1)] if job.image_size else [maker(), processed, maker(1)]
 
 
 def patch_makers(model: Any, job: Job) -> list[Maker]:

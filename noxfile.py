@@ -238,7 +238,7 @@ def sanitizers(session: nox.Session) -> None:
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
     )
-    names = ("op_table", "kernels", "runtime")
+    names = ("op_table", "kernels", "numerics", "runtime", "verifier")
     files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
     python(session, everyday(), "-m", "pytest", "-q", "--capture=sys", "-m", "not slow", *files)
 

@@ -1,6 +1,6 @@
 """Builds the extension and the CUDA interpreters into the wheel. Needs a C++17 compiler, not torch.
 
-Run this file to rebuild the extension inside the source tree; further arguments go to the compiler.
+Run this file to rebuild just the extension in the source tree. Its arguments go to the compiler.
 """
 
 import ctypes

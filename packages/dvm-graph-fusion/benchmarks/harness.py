@@ -121,6 +121,7 @@ class Worker:
     def __init__(self, cache: Path, module: str, name: str, *args: Any) -> None:
         cache.mkdir(parents=True, exist_ok=True)
         variables = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR")
+        variables += ("CUDA_CACHE_PATH",)  # the driver's, which NVRTC uses too
         self._connection, theirs = Pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-W", "ignore", __file__, str(theirs.fileno())],

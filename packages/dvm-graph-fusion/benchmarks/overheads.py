@@ -1,4 +1,4 @@
-"""Fixed costs: launching, stacking, planning, partitioning, and the first call of ``fuse``."""
+"""Fixed costs: a cold start, launching, stacking, planning, partitioning, and recording."""
 
 import copy
 import functools
@@ -51,10 +51,28 @@ class Bench:
         self.device = device
 
     def measure(self) -> list[Row]:
+        cold = self.cold_call()
         stacks = [self.stack()] if self.device == "cuda" else []
-        rows = [self.launch(), *stacks, self.plan(), self.first_fused_call(), self.partition()]
+        rows = [
+            cold,
+            self.launch(),
+            *stacks,
+            self.plan(),
+            self.first_fused_call(),
+            self.partition(),
+        ]
         keys = ("cost", "measured", "beside", "its time", "unit")
         return [dict(zip(keys, row, strict=True)) | {"ratio": row[1] / row[3]} for row in rows]
+
+    def cold_call(self) -> tuple[Any, ...]:
+        """It must come first: this process has run nothing yet, and every cache is empty."""
+        x, y = torch.randn(2, 256, 256, device=self.device)
+        function = ten_ops(0.25)
+        eager = seconds(lambda: function(x, y), self.device)
+        ours = seconds(lambda: dvm.fuse(function)(x, y), self.device)
+        check("a cold call", dvm.fuse(function)(x, y), function(x, y), self.device)
+        assert dvm.report().regions
+        return "a new machine's first fused call", ours * 1e3, "eager's first", eager * 1e3, "ms"
 
     def launch(self) -> tuple[Any, ...]:
         x, y = torch.randn(2, 64, device=self.device)

@@ -59,6 +59,7 @@ def measure(options: argparse.Namespace) -> None:
 
 def measure_apart(backend: str, folder: Path) -> Any:
     caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR")
+    caches += ("CUDA_CACHE_PATH",)  # the driver's, which NVRTC uses too
     from huggingface_hub.constants import HF_HOME
 
     environment = {**os.environ, **dict.fromkeys(caches, str(folder)), "HF_HOME": HF_HOME}

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import torch_meta_patches
+from torch_meta_patches._compat import AttentionRules
+from torch_meta_patches._device import attention
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "benchmarks"))  # The cases that were recorded on a GPU.
@@ -30,6 +32,12 @@ def patched():
 def strict():
     with torch_meta_patches.enable(strict=True):
         yield
+
+
+@pytest.fixture
+def attention_as_recorded(monkeypatch):
+    """The recordings are of torch 2.11, and later versions fuse more calls."""
+    monkeypatch.setattr(attention, "attention_rules", lambda: AttentionRules(False, False, False))
 
 
 @pytest.fixture(scope="session")

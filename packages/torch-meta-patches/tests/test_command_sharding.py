@@ -20,7 +20,7 @@ RECORDED = recorded_commands("seen") | recorded_commands("held_out")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECORDED)
-def test_peaks_are_within_five_percent_of_a_real_gpu(name):
+def test_peaks_are_within_five_percent_of_a_real_gpu(attention_as_recorded, name):
     assert commands_peak(RECORDED[name]) == pytest.approx(RECORDED[name]["peak_bytes"], rel=0.05)
 
 
@@ -46,6 +46,14 @@ def test_tensor_parallelism_splits_the_blocks_and_the_cache():
     assert rank["at_peak"]["weights"] == 2 * (IN_BLOCKS // 4 + ELSEWHERE) + ROTARY_BYTES
     sums = {"name": "all_reduce", "ranks": 4, "calls": 4 * LAYERS}
     assert rank["communication"] == [sums | {"bytes": 2 * LAYERS * 17 * 2 * HIDDEN}]
+
+
+def test_a_search_measures_each_step_from_the_same_state():
+    options = "--fsdp", "2", "--tokens", "4"
+    direct = answer(LLAMA, *options, "--batch", "3")
+    found = answer(LLAMA, *options, "--fit", f"{direct['peak_bytes']}B")
+    assert (found["batch"], found["peak_bytes"]) == (3, direct["peak_bytes"])
+    assert found["communication"] == direct["communication"]
 
 
 def test_both_together():

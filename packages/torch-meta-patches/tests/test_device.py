@@ -5,8 +5,6 @@ from cuda_cases import attention_calls, dtype_calls, outcome
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_meta_patches import behave_like_device, enable, patch_masked_scatter, report
-from torch_meta_patches._compat import AttentionRules
-from torch_meta_patches._device import attention
 from torch_meta_patches._device.attention import Attention, choose_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
@@ -30,9 +28,7 @@ def test_attention_kernels_are_the_cpus():
     assert _our_choices("cpu") == _real_choices("cpu")
 
 
-def test_attention_kernels_are_those_recorded_on_a_gpu(recording, monkeypatch):
-    """The recording is of torch 2.11."""
-    monkeypatch.setattr(attention, "attention_rules", lambda: AttentionRules(False, False, False))
+def test_attention_kernels_are_those_recorded_on_a_gpu(recording, attention_as_recorded):
     assert "".join(map(str, _our_choices("cuda"))) == recording["attention"]
 
 

@@ -106,7 +106,7 @@ def test_grouped_mm_flops():
         for n in STEPS
     ],
 )
-def test_peaks_are_within_five_percent_of_a_real_gpu(recording, name):
+def test_peaks_are_within_five_percent_of_a_real_gpu(recording, attention_as_recorded, name):
     assert predicted_peak(name) == pytest.approx(recording["peaks"][name], rel=0.05)
 
 

@@ -48,9 +48,9 @@ def input_maker(model: Any, job: Job, notes: list[str]) -> Maker:
         makers = [_joined(words, other) for other in _BY_NAME[main](model, job)]
     else:
         raise cannot_make(model, main)
-    return (
-        makers[0] if len(makers) == 1 else _first_that_runs(model, job, main or names[-1], makers)
-    )
+    if len(makers) == 1:
+        return makers[0]
+    return _first_that_runs(model, job, main or names[-1], makers)
 
 
 def _describes_images(model: Any, main: str | None) -> bool:

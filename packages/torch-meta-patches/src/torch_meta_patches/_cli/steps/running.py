@@ -94,6 +94,8 @@ def run(subject: Subject, job: Job) -> Result:
     cache_bytes = None
     with enable(like=job.like, strict=job.strict, max_known_elements=limit):
         ledger.clear()
+        if job.fsdp > 1:
+            model.reshard()  # An earlier forward pass leaves the root's weights gathered.
         try:
             if job.mode == "generate":
                 inputs = functools.partial(subject.make_inputs, job.batch)

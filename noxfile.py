@@ -79,12 +79,12 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, import-linter on dvm's layers, and mypy on each package's source."""
-    environment = layer("lint", dependency_group("lint"), *test_tools_and_torch())
+    linters = dependency_group("lint")
+    environment = layer("lint", linters, *test_tools_and_torch())
     python(session, environment, "-m", "ruff", "check", ".")
     python(session, environment, "-m", "ruff", "format", "--check", ".")
-    session.run(
-        "lint-imports", "--no-cache", env={**environment.variables, "PYTHONPATH": DVM_SOURCE}
-    )
+    lint_imports = linters.folder / "bin" / "lint-imports"
+    session.run(lint_imports, "--no-cache", env={"PYTHONPATH": DVM_SOURCE})
     for package in PACKAGES:
         python(session, environment, "-m", "mypy", package.folder / "src")
 

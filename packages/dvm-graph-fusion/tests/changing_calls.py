@@ -27,16 +27,22 @@ STEPS = [
     lambda y, a, b, rate, count: y * 2 if count % 2 else y * rate,
     lambda y, a, b, rate, count: y - y.mean(0) + a.amax(1, keepdim=True),
     lambda y, a, b, rate, count: y.cumsum(1) + a,
+]
+WRITING_STEPS = [
     lambda y, a, b, rate, count: y + a.mul_(rate),
     lambda y, a, b, rate, count: a.copy_(y - b) + b,
     lambda y, a, b, rate, count: y + a[0].add_(1) * b,
     lambda y, a, b, rate, count: y + b.sub_(rate) * a,
 ]
-CALLS = 5
+LATER_SHARINGS = ["none", "none", "beside", "inside"]
+CALLS = 1 + len(LATER_SHARINGS)
 
 
 def make_program(seed):
-    steps = random.Random(seed).choices(STEPS, k=4)
+    generator = random.Random(seed)
+    writes = (1, 2, 0)[seed % 3]
+    steps = generator.choices(STEPS, k=4 - writes) + generator.choices(WRITING_STEPS, k=writes)
+    generator.shuffle(steps)
 
     def program(a, b, rate, count):
         y = a + b
@@ -49,11 +55,10 @@ def make_program(seed):
     return program
 
 
-def make_call(generator, is_first):
+def make_call(generator, sharing):
     """A block of memory, and a function that takes the arguments from it or from a copy."""
     rows, columns = generator.choice([(6, 40), (6, 40), (70, 70), (9, 33)])
     rate, count = generator.choice([0.5, 0.3, 0.1, 0.7]), generator.randrange(2, 6)
-    sharing = "none" if is_first else generator.choice(["none", "none", "beside", "inside"])
     row = generator.randrange(rows) if sharing == "inside" else rows
 
     def arguments(memory):
@@ -69,11 +74,12 @@ def run(route, seeds, call_seed, device="cpu"):
         program, generator = make_program(seed), random.Random(f"{seed} {call_seed}")
         is_dynamic = bool(seed % 2)
         fused = compiled(program, route, dynamic=is_dynamic or None)
-        for number in range(CALLS):
+        sharings = ["none", *generator.sample(LATER_SHARINGS, len(LATER_SHARINGS))]
+        for number, sharing in enumerate(sharings):
             # A static graph is cached for its very numbers, so every process starts it alike.
             starts_alike = number == 0 and not is_dynamic
             chooser = random.Random(seed) if starts_alike else generator
-            memory, arguments = make_call(chooser, is_first=number == 0)
+            memory, arguments = make_call(chooser, sharing)
             outcomes = []
             for function in (fused, program):
                 own = memory.to(device, copy=True)

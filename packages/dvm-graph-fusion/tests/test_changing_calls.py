@@ -25,6 +25,5 @@ def test_each_call_agrees_with_eager_in_two_processes(route, device, request, tm
     first, second = in_new_process("first"), in_new_process("second")
     for counts in (first, second):
         assert counts["regions"] >= seeds
-        assert counts["eager"] < counts["calls"] / 2
-    assert first["eager"] + second["eager"] > 0
+        assert 0 < counts["eager"] < counts["calls"] / 2
     assert route == "fuse" or second["cache hits"] > first["cache hits"]

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -82,6 +83,15 @@ def test_fsdp_on_meta_costs_what_it_does_on_the_cpu(options):
     assert predicted.communication == real.communication
 
 
+def test_hybrid_sharding_costs_what_it_does_on_the_cpu():
+    with enable(like="cpu"):
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+        real, predicted = (step(sharded(network(d), mesh), d) for d in ("cpu", "meta"))
+    assert (predicted.at_peak, predicted.flops) == (real.at_peak, real.flops)
+    assert traffic(predicted) == traffic(real)
+    assert traffic(predicted)["all_reduce", 2] == (3, 3 * 4 * BLOCK // 2)
+
+
 def test_a_model_that_was_sharded_before_the_patches_were_on():
     cost = step(sharded(network(), dist.init_device_mesh("cpu", (RANKS,))))
     assert cost.timeline[0].weights == 4 * 3 * BLOCK // RANKS
@@ -123,6 +133,20 @@ def test_tensor_parallelism_costs_what_it_does_on_the_cpu():
         mesh = dist.init_device_mesh("cpu", (RANKS,))
         predicted, real = step(split(network(), mesh)), step(split(network("cpu"), mesh), "cpu")
     assert (predicted.at_peak, predicted.flops) == (real.at_peak, real.flops)
+
+
+def test_a_collectives_result_is_held_once():
+    """Gathering along the sequence is the peak here, as it can be in sequence parallelism."""
+    peaks = []
+    with enable(like="cpu"), torch.no_grad():
+        for device in ("cpu", "meta"):
+            layer = nn.Linear(WIDTH, RANKS, device=device)
+            mesh = dist.init_device_mesh("cpu", (RANKS,))
+            parallelize_module(layer, mesh, ColwiseParallel(input_layouts=Shard(1)))
+            with measure(layer) as cost:
+                layer(torch.ones(2, ROWS, WIDTH, device=device))
+            peaks.append(cost.at_peak)
+    assert peaks[0] == peaks[1]
 
 
 def test_dtensors_planning_is_not_counted(patched):

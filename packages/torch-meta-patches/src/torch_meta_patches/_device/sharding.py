@@ -20,9 +20,15 @@ _META = torch.device("meta")
 class _Stream(torch.cpu.Stream):
     stream_id = device_index = device_type = 0
 
+    def record_event(self) -> Any:
+        """The CPU's gives None, which hybrid sharding accepts from no other device."""
+        return torch.cpu.Event()
+
 
 # The CPU's streams and events do nothing, which suits meta, and a GPU that is not there.
-_IDLE_DEVICE = SimpleNamespace(**vars(torch.cpu) | {"current_stream": lambda *_: _Stream()})
+_IDLE_DEVICE = SimpleNamespace(
+    **vars(torch.cpu) | {"Stream": _Stream, "current_stream": lambda *_: _Stream()}
+)
 
 
 class _ThreadState(threading.local):

@@ -25,7 +25,7 @@ from .cuda_scratch import scratch_bytes
 from .memory import Block, MemoryLog
 
 # On a device they hand back their input. Their meta kernels make a new tensor.
-_IDENTITIES = ("_c10d_functional::wait_tensor",)
+_IDENTITIES = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 
 
 @dataclass

@@ -48,6 +48,28 @@ def test_writing_to_a_result_that_is_a_view_of_a_saved_one(route, device):
         assert_same(gradient, expected)
 
 
+@pytest.mark.parametrize("view", [torch.t, torch.flatten], ids=["transposed", "flat"])
+def test_writing_to_the_only_result_when_it_is_a_view_of_a_saved_one(view, route, device):
+    def function(x, w):
+        return view((x @ w).softmax(1))
+
+    x, weight = (sample((4, 4), device=device).requires_grad_() for _ in range(2))
+    (expected,) = torch.autograd.grad(function(x, weight)[1].sum(), x)
+    for _ in ("traced", "cached"):
+        torch.compiler.reset()
+        result = compiled(function, route)(x, weight)
+        loss = result[1].sum()
+        assert_same(torch.autograd.grad(loss, x, retain_graph=True)[0], expected)
+        result.mul_(2)
+        try:
+            (gradient,) = torch.autograd.grad(loss, x)
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+        else:  # It was made again from the product.
+            assert_same(gradient, expected)
+    assert fused_ops()
+
+
 def test_a_fused_write_is_seen_by_a_graph_that_saved_the_tensor(route, device):
     def step(weight, gradient):
         weight.view(-1).sub_(gradient * 0.1)

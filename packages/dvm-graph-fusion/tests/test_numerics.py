@@ -1,11 +1,21 @@
 """Means and variances at their hardest, and eager's habits with numbers and dtypes."""
 
-import itertools
+import operator
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALL_ROUTES, DEVICES, Fused, assert_same, compiled, fused_ops, sample
+from support import (
+    ALL_ROUTES,
+    DEVICES,
+    ROUTES,
+    Fused,
+    assert_same,
+    compiled,
+    fused_ops,
+    reasons,
+    sample,
+)
 
 import dvm_graph_fusion as dvm
 
@@ -51,6 +61,21 @@ def test_a_constant_row_is_normalised_to_zeros(machine, name, shape):
     run = fused(NORMS[name], x)
     for value in (0.1, -3.3, 1e-30, 7.7e11, 1e30, -3e38):
         assert not run(x.fill_(value)).any()
+
+
+@pytest.mark.parametrize("width", [7, 768, 8191, 8193, 65_535, 70_001])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_constant_16_bit_row_is_normalised_to_zeros(machine, dtype, width):
+    limits = torch.finfo(dtype)
+    values = [0.1, -3.3, 2 - limits.eps, limits.tiny * 1.3, limits.tiny / 3, -limits.max]
+    x = torch.tensor(values).to(machine, dtype)[:, None].repeat(1, width)
+    for function in (NORMS["layer"], lambda x: NORMS["layer"](x * 0.7)):
+        assert not fused(function, x)(x).any()
+
+
+def test_a_long_constant_16_bit_row_less_its_mean_is_zero(machine):
+    x = torch.tensor([[0.1], [3.3], [1.99], [777.0]]).to(machine, torch.bfloat16).repeat(1, 100_003)
+    assert not fused(lambda x: x - x.mean(1, keepdim=True), x)(x).any()
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -140,19 +165,43 @@ REFUSED = {
     "bool relu": lambda x: (x > 0).relu(),
     "norm dtypes": lambda x: F.layer_norm(x, (4,), x[0].bfloat16()),
     "softmax of bools": lambda x: (x > 0).softmax(0),
+    "gelu of integers": lambda x: F.gelu(x.long()),
+    "floats written to integers": lambda x: x.long().mul_(x / 2),
+    "integers divided in place": lambda x: operator.itruediv(x.long(), 2),
+    "a shifted operand": lambda x: (y := x * 2)[1:].add_(y[:-1]),
+    "a transposed operand": lambda x: (y := x * 2).add_(y.t()),
+    "a shifted assignment": lambda x: operator.setitem(y := x.mul_(2), slice(1, None), y[:-1]),
+    "an expanded target": lambda x: (x[0] * 2).expand(4, 4).add_(x),
 }
-# Inductor takes these apart before any pass sees them, into steps that eager would accept.
-DECOMPOSED = [("fill overflow", "inductor"), ("norm dtypes", "inductor")]
-REFUSALS = [pair for pair in itertools.product(REFUSED, ALL_ROUTES) if pair not in DECOMPOSED]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "route"), REFUSALS)
+@pytest.mark.parametrize("route", ALL_ROUTES)
+@pytest.mark.parametrize("name", REFUSED)
 def test_what_eager_refuses_is_refused(name, route, device):
     x = torch.ones(4, 4, device=device)
     for function in (REFUSED[name], compiled(REFUSED[name], route)):
         with pytest.raises(RuntimeError):
             function(x)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_writes_and_dtypes_that_eager_takes_are_fused(route):
+    def function(x):
+        y, counts = x * 2, x.long()
+        y[:2].add_(y[2:])
+        y[:, 1:].mul_(y[:, :1].clone())
+        y.mul_(y)
+        y[0] = y[1]
+        y[:1] = y[0]
+        counts += counts.int() ** 2
+        counts[:3].clone().add_(counts[0]).t_()
+        return y.view(1, 16).squeeze_(), counts.mul_(x > 0), x.half().masked_fill(x > 0, -6e4)
+
+    x = sample((4, 4))
+    assert_same(compiled(function, route)(x), function(x))
+    assert "mul" in fused_ops()
+    assert "graph" not in reasons()
 
 
 def test_a_cpu_norm_with_float32_parameters_is_fused():

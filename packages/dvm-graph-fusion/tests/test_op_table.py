@@ -13,14 +13,20 @@ from dvm_graph_fusion._ir.program import Output, Program, Value
 from dvm_graph_fusion._ir.reference import interpret, torch_dtype
 from dvm_graph_fusion._runtime.region import Region
 
+
+def special_integers(dtype):
+    limits = torch.iinfo(torch_dtype(dtype))
+    numbers = (0, 1, -1, 2, -2, 3, 7, -7, 2**40 + 1, -(2**40), limits.max, -limits.max)
+    return [number for number in numbers if limits.min <= number <= limits.max]
+
+
 SPECIAL = {
     "float32": [
         *(0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 7.25, 80.0, 1e-40, 1e30, -1e30),
         *(math.inf, -math.inf, math.nan),
     ],
-    "int64": [0, 1, -1, 2, -2, 3, 7, -7, 2**40 + 1, -(2**40), 2**63 - 1],
-    "int32": [0, 1, -1, 2, -2, 3, 7, -7, 2**31 - 1, -(2**31) + 1],
     "bool": [False, True],
+    **{name: special_integers(dtype) for name, dtype in DTYPES.items() if dtype.is_integer},
 }
 LOGICAL = ("and", "or", "xor", "not")
 

@@ -353,3 +353,17 @@ def test_reduce_overhead_replays_cuda_graphs(route):
         assert_same(*results)
     assert get_manager(0).new_graph_id().id == 2
     assert fused_ops()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ROUTES)
+def test_compiled_autograd_accumulates_gradients(route):
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), sample((3, 4))
+    once = torch.autograd.grad(model(x).square().sum(), model.parameters())
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = compiled(lambda loss: loss.backward(), route)
+        for _ in range(3):
+            backward(model(x).square().sum())
+    assert_same([weight.grad for weight in model.parameters()], [3 * grad for grad in once])
+    assert "mul" in fused_ops()
+    assert "graph" not in reasons()

@@ -3,6 +3,7 @@
 import math
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ import dvm_graph_fusion as dvm
 FUNCTIONS = {
     "operand and scalar": lambda x, a: torch.where(x > a, x, a),
     "learning rate": lambda x, a: (x * (1 - a * 0.1)).add(x.sign(), alpha=-a),
+    "scaled operand": lambda x, a: torch.add(x, a, alpha=3).sub(a, alpha=2),
     "clamp": lambda x, a: (x * a).clamp(max=a),
     "slope": lambda x, a: F.leaky_relu(x * a, a),
     "function of it": lambda x, a: x * a + math.sqrt(a),
@@ -35,6 +37,31 @@ def test_a_float_that_changes(name, route):
     for value in VALUES:
         assert_same(run(x, value), function(x, value))
     assert fused_ops()
+
+
+NOT_QUITE_NUMBERS = {
+    "float64 tensor": lambda n: torch.tensor(n / 10, dtype=torch.float64),
+    "NumPy float": lambda n: np.float64(n / 10),
+    "int64 tensor": torch.tensor,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kind", NOT_QUITE_NUMBERS)
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, a: x.add(x.sin(), alpha=a), lambda x, a: F.elu(x.sin(), a.item())],
+    ids=["as a Scalar", "item"],
+)
+def test_a_tensor_that_is_read_as_a_number(function, kind, route):
+    x = torch.linspace(-1, 2, 9)
+    # The second start finds whatever the first has cached.
+    for values in ((5, 3), (2,)):
+        torch.compiler.reset()
+        run = compiled(function, route, fullgraph=True)
+        for value in map(NOT_QUITE_NUMBERS[kind], values):
+            assert_same(run(x, value), function(x, value))
+    assert "sin" in fused_ops()
 
 
 @pytest.mark.parametrize("route", ALL_ROUTES)

@@ -5,9 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import dvm_graph_fusion as dvm
 from dvm_graph_fusion._ir.program import FORMAT_VERSION
 from dvm_graph_fusion._runtime.region import region_for
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_a_script_makes_up_valid_class_indices(classes, tmp_path):
+    dvm.fuse(F.cross_entropy)(torch.randn(8, classes), torch.randint(classes, (8,)))
+    (region,) = dvm.report().regions
+    region.write_script(tmp_path / "script.py")
+    runpy.run_path(tmp_path / "script.py")["test_region"]()
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -1,6 +1,7 @@
 """Private torch names that may differ between the supported versions."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -42,6 +43,10 @@ def size_hint(size: Any) -> int:
     return size.node.hint if size.node.hint is not None else 1024
 
 
+def is_fake(value: Any) -> bool:
+    return type(value) is require("torch._subclasses.fake_tensor", "FakeTensor")
+
+
 def is_plain_tensor(tensor: Any) -> bool:
     fake = require("torch._subclasses.fake_tensor", "FakeTensor")
     return type(tensor) in (fake, torch.Tensor, torch.nn.Parameter)
@@ -69,6 +74,12 @@ def _shape_env() -> Any:
     return context and context.fake_mode and context.fake_mode.shape_env
 
 
+def belongs_to_compiled_graph(value: Any) -> bool:
+    """Whether it is a fake tensor of the graph that is being compiled."""
+    context = require("torch._guards", "TracingContext").try_get()
+    return is_fake(value) and context is not None and value.fake_mode is context.fake_mode
+
+
 def float_inputs() -> set[Any]:
     """The symbols of the Python floats that are inputs of the graph that is being compiled."""
     if not (shape_env := _shape_env()):
@@ -80,6 +91,37 @@ def float_inputs() -> set[Any]:
         for symbol in shape_env.var_to_range
         if symbols.symbol_is_type(symbol, symbols.SymT.FLOAT) and not is_constant(str(symbol))
     }
+
+
+def tensor_numbers() -> dict[Any, Any]:
+    """The symbols that stand for the values of zero-dimensional inputs, and their sources."""
+    item = require("torch._dynamo.source", "CallMethodItemSource")
+    known = _shape_env().var_to_sources if _shape_env() else {}
+    return {symbol: found[0] for symbol, found in known.items() if isinstance(found[0], item)}
+
+
+def guard_input(symbol: Any, source: Any) -> None:
+    """Have Dynamo check at each call what tracing assumed of this number."""
+    shape_env = _shape_env()
+    make = shape_env.create_symintnode if symbol.is_integer else shape_env.create_symfloatnode
+    tracked = require("torch._dynamo.variables.builder", "TrackedFake")
+    shape_env.tracked_fakes.append(tracked(make(symbol, hint=None), source, None))
+
+
+def takes_list(module: torch.nn.Module) -> bool:
+    """Whether it wraps a graph whose inputs were nested. Compiled, it takes them in one list."""
+    return isinstance(module, require("torch._dynamo.utils", "GmWrapper"))
+
+
+def with_other_forward(
+    change: Callable[[Any, Any], Any], build: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Call ``AOTDispatchAutograd.post_compile``, its forward now ``change(forward, metadata)``."""
+    first, *rest = args
+    if "fw_metadata" in kwargs:
+        return build(change(first, kwargs["fw_metadata"]), *rest, **kwargs)
+    forward = change(first.compiled_fw_func, first.fw_metadata)
+    return build(dataclasses.replace(first, compiled_fw_func=forward))
 
 
 def guarded_symbols() -> set[Any]:

@@ -29,6 +29,8 @@ def _random_arguments(program: Program, example: Sequence[Any]) -> list[Any]:
     if len(example) != len(program.arguments):
         raise ValueError(f"the example has {len(example)} arguments, not {len(program.arguments)}")
     generator = torch.Generator().manual_seed(0)
+    sizes = [program.values[v.args[1]] for v in program.values if v.op == "checked_index"]
+    bound = int(min([3, *(size.number for size in sizes if size.op == "constant")]))
     args = [DEFAULT_SIZE if given is None else given for given in example]
     for position, value in enumerate(program.arguments):
         dtype = torch_dtype(value.dtype)
@@ -42,7 +44,7 @@ def _random_arguments(program: Program, example: Sequence[Any]) -> list[Any]:
                 memory = torch.randn(length, generator=generator)
             else:
                 # Small and positive, to be valid as divisors and as class indices.
-                low, high = (0, 2) if dtype == torch.bool else (1, 3)
+                low, high = (0, 2) if dtype == torch.bool else (min(1, bound - 1), bound)
                 memory = torch.randint(low, high, (length,), generator=generator)
             args[position] = memory.to(program.device, dtype).as_strided(shape, strides)
     return args

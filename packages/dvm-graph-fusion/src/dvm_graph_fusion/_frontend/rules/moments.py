@@ -8,7 +8,12 @@ that corrects both results. This is the corrected two-pass algorithm of Chan, Go
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..._ir.builder import Term
+from ..._ir.dtypes import DType
+from ..._ir.reference import torch_dtype
+from ..._ir.sizes import product
 
 
 class ScaledMoments(NamedTuple):
@@ -29,6 +34,24 @@ def moments(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
     mean, squares = _corrected(guess, x - guess, dims, share)
     # Going on from the deviations lets a kernel drop the values, which saves registers.
     return mean, squares * share, x - guess - (mean - guess)
+
+
+def sums_exactly(x: Term, dims: Sequence[int], dtype: DType) -> bool:
+    """Whether float32 has the bits to spare for the sum of a constant row of this dtype."""
+    count = product(x.shape[dim] for dim in dims)
+    return dtype.is_reduced and isinstance(count, int) and count <= _exact_terms(dtype)
+
+
+def plain_moments(x: Term, dims: Sequence[int], dtype: DType) -> tuple[Term, Term, Term]:
+    """As ``moments``, with no correction, for values rounded to a dtype that ``sums_exactly``."""
+    shrink = 1 / _exact_terms(dtype)  # a power of two, which keeps the sum in range
+    mean = (x * shrink).reduce("sum", dims) / (x.count(dims) * shrink)
+    centred = x - mean
+    return mean, (centred * centred).mean(dims), centred
+
+
+def _exact_terms(dtype: DType) -> float:
+    return torch.finfo(torch_dtype(dtype)).eps / torch.finfo(torch.float32).eps
 
 
 def scaled_moments(x: Term, dims: Sequence[int], at_any_scale: bool) -> ScaledMoments:

@@ -1,6 +1,5 @@
 """Layer, RMS, batch and group normalisation. They are expanded here, since tracing that is slow."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape, exact_quotient
 from ..call import Call
-from .moments import moments
+from .moments import moments, plain_moments, sums_exactly
 from .operands import Takes
 from .registry import rule
 
@@ -29,17 +28,22 @@ def _affine(term: Term, weight: Term | None, bias: Term | None = None) -> Term:
     return term if bias is None else term + bias
 
 
-def _standardise(x: Term, dims: Sequence[int], eps: Term) -> tuple[Term, Term, Term]:
+def _standardise(measured: tuple[Term, Term, Term], eps: Term) -> tuple[Term, Term, Term]:
     """The result, the mean, and the reciprocal of the standard deviation."""
-    mean, variance, centred = moments(x, dims)
+    mean, variance, centred = measured
     scale = (variance + eps).apply("rsqrt")
     return centred * scale, mean, scale
 
 
 @rule("native_layer_norm.default", takes=Takes.NORM)
 def layer_norm(call: Call, x: Node, shape: Any, weight: Any, bias: Any, eps: Any) -> Results:
-    term = call.get(x)
-    normal, mean, scale = _standardise(term, _last_dims(term, len(shape))[1], call.get(eps))
+    term, dtype = call.get(x), call.dtype_of(x)
+    dims = _last_dims(term, len(shape))[1]
+    if sums_exactly(term, dims, dtype):
+        measured = plain_moments(call.rounded(x), dims, dtype)
+    else:
+        measured = moments(term, dims)
+    normal, mean, scale = _standardise(measured, call.get(eps))
     return _affine(normal, call.optional(weight), call.optional(bias)), mean, scale
 
 
@@ -163,6 +167,7 @@ def group_norm(
     if per_group is None:
         raise DeclinedError("a dynamic number of channels")
     grouped = channels.x.reshape((batch, call.builder.size(groups), per_group, *rest))
-    normal, mean, scale = _standardise(grouped, range(2, len(grouped.shape)), call.get(eps))
+    measured = moments(grouped, range(2, len(grouped.shape)))
+    normal, mean, scale = _standardise(measured, call.get(eps))
     normal = normal.reshape(channels.x.shape)
     return _affine(normal, channels.optional(weight), channels.optional(bias)), mean, scale

@@ -38,8 +38,9 @@ def prims_sum(call: Call, x: Node, dims: Any, output_dtype: Any = None) -> Term:
 
 @rule("mean.default", "mean.dim")
 def mean(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
+    """It is rounded at once, as in eager, so that a constant 16-bit row less its mean is zero."""
     term = call.get(x)
-    return term.mean(dims_of(term, dim))
+    return term.mean(dims_of(term, dim)).to(call.dtype)
 
 
 def _extremum(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:

@@ -33,8 +33,15 @@ def compile_with_aot_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
+
+    def compile_flat(module: torch.nn.Module, flat: Any) -> Any:
+        return compile_safely(lambda: backend(module, flat), module, flat)
+
     with _settings(cache_tag, for_cuda_graphs), _quick_cache_key():
-        return compile_safely(lambda: backend(graph, inputs), graph, inputs)
+        if any(isinstance(value, list | tuple | dict) for value in inputs):  # compiled autograd's
+            flatten = require("torch._dynamo.utils", "flatten_graph_inputs")
+            return flatten(graph, inputs, compile_flat)
+        return compile_flat(graph, inputs)
 
 
 def cache_bypass(reason: str) -> Exception:

@@ -102,9 +102,11 @@ class Recording:
             def forward(context: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
                 values = forward(list(tensors))
                 context.save_for_backward(*values[count:])
-                pairs = zip(values[:count], differentiable, strict=True)
+                # Autograd forbids writes to a view that a Function returns.
+                given = [x if x._base is None else x.detach() for x in values[:count]]
+                pairs = zip(given, differentiable, strict=True)
                 context.mark_non_differentiable(*(value for value, flag in pairs if not flag))
-                return tuple(values[:count])
+                return tuple(given)
 
             @staticmethod
             @torch.autograd.function.once_differentiable

@@ -16,7 +16,8 @@ from ..._runtime.region import region_for
 from ..._shared.patching import require, wrapped
 from ..._targets import target_for
 from ..._targets.extension import native
-from ..safeguards import check_hooks, compile_safely
+from ..safeguards import check_hooks, compile_safely, eagerly
+from . import decomposed
 from .region_op import add_op_call, define_ops
 
 
@@ -61,7 +62,11 @@ def _compile_safely(
     compile_graph = functools.partial(original, module, inputs, *rest, **more)
     if _compat.inductor_compiles_ahead_of_time():
         return compile_graph()
-    return compile_safely(compile_graph, module, inputs)
+    try:
+        with decomposed.checked_decompositions():
+            return compile_safely(compile_graph, module, inputs)
+    except decomposed.EagerRefusesError as refusal:
+        return eagerly(module, str(refusal))
 
 
 def install(patches: ExitStack, options: Callable[[], Options]) -> None:
@@ -74,6 +79,7 @@ def install(patches: ExitStack, options: Callable[[], Options]) -> None:
 
     native()
     check_hooks()
+    require(*decomposed.HOOK)
     define_ops()
     compile_fx = require("torch._inductor.compile_fx")
     require("torch._inductor.compile_fx", "_compile_fx_main")

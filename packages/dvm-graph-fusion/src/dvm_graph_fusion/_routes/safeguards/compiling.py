@@ -1,9 +1,4 @@
-"""What AOTAutograd and its cache get wrong, put right for the backend and inside Inductor.
-
-- The cache's key and guards leave out Python floats, even one that tracing baked into the graph.
-- Nothing checks that inputs which did not share memory when traced do not share it later.
-- A backward that may overwrite its saved tensors refuses ``retain_graph=True``.
-"""
+"""Takes Dynamo's graph through AOTAutograd, and runs it eagerly where that would be wrong."""
 
 import contextlib
 import functools
@@ -12,26 +7,34 @@ from typing import Any
 
 import torch
 
-from .. import _compat
-from .._ledger import LEDGER
-from .._shared.patching import require
-from . import overlap
-from .thread_patch import in_this_thread
+from ... import _compat
+from ..._ledger import LEDGER
+from ..._shared.patching import require
+from .. import overlap
+from . import hooks
+from .numbers import current_numbers
+from .refusals import refused_write
+from .saved import tracked_results
 
 
 def compile_safely(
-    compile_graph: Callable[[], Any], module: torch.fx.GraphModule, inputs: Sequence[Any]
+    compile_graph: Callable[[], Any], module: torch.nn.Module, inputs: Sequence[Any]
 ) -> Any:
     """``compile_graph`` takes Dynamo's ``module`` through AOTAutograd."""
+    if reason := refused_write(module):
+        return eagerly(module, reason)
+
     # Where Dynamo left weights in the module, they are AOTAutograd's first inputs.
     members = module.named_parameters, module.named_buffers
     weights = [weight for named in members for _, weight in named(remove_duplicate=False)]
     example = [*weights, *inputs]
     tag = f"{torch.compiler.config.cache_key_tag}{_shared_storages(example)}"
     with (
+        # A backward that may overwrite its saved tensors refuses ``retain_graph=True``.
         require("torch._functorch.config").patch(donated_buffer=False),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        _baked_floats_uncached(),
+        current_numbers(),
+        tracked_results(),
         _runtime_metadata() as metadata,
     ):
         compiled = compile_graph()
@@ -46,36 +49,32 @@ def compile_safely(
         return compiled
     if len(writes) != len(example):
         # AOTAutograd merged inputs that overlap, and its graph holds just where they did.
-        LEDGER.declined("graph", f"ran eagerly: {overlap.REASON}")
-        return module.forward
+        return eagerly(module, overlap.REASON)
     overlaps = overlap.overlap_check(example, {n for n, written in enumerate(writes) if written})
+    takes_list = _compat.takes_list(module)
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
-        if overlaps((*weights, *args) if weights else args):
-            LEDGER.declined("graph", f"ran eagerly: {overlap.REASON}")
-            return module(*args)
+        given = args[0] if takes_list else args
+        if overlaps((*weights, *given) if weights else given):
+            return eagerly(module, overlap.REASON)(*args)
         return compiled(*args)
 
     return run
 
 
+def eagerly(module: torch.nn.Module, reason: str) -> Callable[..., Any]:
+    """Dynamo's graph as it is, to be called as AOTAutograd's result would be."""
+    LEDGER.declined("graph", f"ran eagerly: {reason}")
+    if _compat.takes_list(module):
+        return lambda inputs: module(*inputs)
+    return module.forward
+
+
 def check_hooks() -> None:
     """Raises ``MissingHookError`` now, and not in the middle of a compile."""
-    _cache_class(), _runtime_wrapper_class()
-
-
-def _cache_class() -> type:
-    return _owner("autograd_cache", "AOTAutogradCache", "save")
-
-
-def _runtime_wrapper_class() -> type:
-    return _owner("runtime_wrappers", "RuntimeWrapper", "post_compile")
-
-
-def _owner(module: str, name: str, method: str) -> type:
-    require(f"torch._functorch._aot_autograd.{module}", f"{name}.{method}")
-    return require(f"torch._functorch._aot_autograd.{module}", name)
+    for hook in hooks.ALL:
+        hook.check()
 
 
 def _shared_storages(inputs: Sequence[Any]) -> str:
@@ -97,25 +96,5 @@ def _runtime_metadata() -> Iterator[list[Any]]:
         found.append(runtime_metadata)
         return post_compile(*args, runtime_metadata=runtime_metadata)
 
-    with in_this_thread(_runtime_wrapper_class(), "post_compile", note):
+    with hooks.FINISH_GRAPH.around(note):
         yield found
-
-
-@contextlib.contextmanager
-def _baked_floats_uncached() -> Iterator[None]:
-    """A graph is stored only if nothing that was traced depends on the value of a float input."""
-    floats = _compat.float_inputs()
-    if not floats:
-        yield
-        return
-
-    def save_if_general(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if floats.isdisjoint(_compat.guarded_symbols()):
-            save(*args, **kwargs)
-
-    # An entry is saved when its backward graph is compiled, which must be while this holds.
-    with (
-        require("torch._functorch.config").patch(force_non_lazy_backward_lowering=True),
-        in_this_thread(_cache_class(), "save", save_if_general),
-    ):
-        yield

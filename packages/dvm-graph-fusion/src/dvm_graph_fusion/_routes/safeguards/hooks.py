@@ -1,0 +1,31 @@
+"""The parts of AOTAutograd that the safeguards patch while a graph is compiled."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..._shared.patching import require
+from ..thread_patch import in_this_thread
+
+_PACKAGE = "torch._functorch._aot_autograd"
+
+
+class Hook(NamedTuple):
+    module: str
+    path: str
+
+    def check(self) -> None:
+        require(f"{_PACKAGE}.{self.module}", self.path)
+
+    def around(self, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        """Its calls go to ``wrapper(original, ...)``."""
+        self.check()
+        owner, _, name = self.path.rpartition(".")
+        return in_this_thread(require(f"{_PACKAGE}.{self.module}", owner), name, wrapper)
+
+
+SAVE_IN_CACHE = Hook("autograd_cache", "AOTAutogradCache.save")
+FLOATS_TO_TENSORS = Hook("graph_compile", "tensorify_python_scalars")
+MAKE_AUTOGRAD_FUNCTION = Hook("runtime_wrappers", "AOTDispatchAutograd.post_compile")
+FINISH_GRAPH = Hook("runtime_wrappers", "RuntimeWrapper.post_compile")
+ALL = (SAVE_IN_CACHE, FLOATS_TO_TENSORS, MAKE_AUTOGRAD_FUNCTION, FINISH_GRAPH)

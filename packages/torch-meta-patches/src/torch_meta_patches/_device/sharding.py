@@ -20,15 +20,16 @@ _META = torch.device("meta")
 class _Stream(torch.cpu.Stream):
     stream_id = device_index = device_type = 0
 
+
+class _AllReduceStream(_Stream):
     def record_event(self) -> Any:
         """The CPU's gives None, which hybrid sharding accepts from no other device."""
         return torch.cpu.Event()
 
 
 # The CPU's streams and events do nothing, which suits meta, and a GPU that is not there.
-_IDLE_DEVICE = SimpleNamespace(
-    **vars(torch.cpu) | {"Stream": _Stream, "current_stream": lambda *_: _Stream()}
-)
+_IDLE_DEVICE = SimpleNamespace(**vars(torch.cpu) | {"current_stream": lambda *_: _Stream()})
+_ALL_REDUCE_STREAM = _AllReduceStream()
 
 
 class _ThreadState(threading.local):
@@ -94,6 +95,9 @@ def _start_on_meta(original: Callable[..., None], state: Any) -> None:
             for parameter in parameters:
                 parameter.device = _META
     original(state)
+    if state._device == _META and _is_simulated():
+        # No other stream may give events: FSDP would wait for them on a real accelerator.
+        state._comm_ctx.all_reduce_stream = _ALL_REDUCE_STREAM
 
 
 def _follow_conversion(original: Callable[..., None], parameter: Any) -> None:

@@ -78,8 +78,27 @@ def test_a_model_without_a_plan_has_its_weights_split():
     assert has_note(rank, "no tensor-parallel plan")
 
 
-def test_heads_must_divide():
-    assert "num_key_value_heads of 4" in refusal(LLAMA, "--tensor-parallel", "8")
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (LLAMA | {"num_key_value_heads": 2}, "num_key_value_heads of 2"),
+        (LLAMA | {"intermediate_size": 510}, "510 inputs of down_proj"),
+        (MIXTRAL | {"intermediate_size": 510}, "inner width of 510"),
+    ],
+)
+def test_what_is_split_must_divide(config, cause):
+    assert cause in refusal(config, "--tensor-parallel", "4")
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe_swa", "falcon"])
+def test_attention_sinks_and_writes_in_place_can_be_split(model_type):
+    config = LLAMA | {"model_type": model_type, "num_hidden_layers": 1}
+    assert answer(config, *TRAIN, "--tensor-parallel", "2")["communication"]
+
+
+def test_a_plan_that_leaves_the_cache_whole_says_so():
+    config = LLAMA | {"model_type": "phi3", "pad_token_id": 0}
+    assert has_note(answer(config, "--tensor-parallel", "2"), "qkv_proj, so the activations and")
 
 
 def test_an_encoder_decoder_generates_under_fsdp():

@@ -1,6 +1,7 @@
 """Splits each block's layers over GPUs with DTensor, by the plan in the model's config."""
 
 import fnmatch
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from ..errors import UsageError, explained
+from ..._compat import aten
+from ..errors import UsageError, explained, some_of
 from .structure import blocks_of, expert_matrices, experts_are_transposed, is_transposed_linear
 
 # transformers' names. The gathered forms leave the activations around the layer whole.
@@ -26,7 +28,11 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
 }
-_FALLBACK = "colwise_gather_output"
+_GATHERED = "colwise_gather_output"
+
+
+class IndivisibleError(UsageError):
+    """The model cannot be split over this number of GPUs, though it may over another."""
 
 
 def replace_transposed_linears(model: nn.Module) -> None:
@@ -60,16 +66,27 @@ def possible_sizes(model: nn.Module, most: int) -> list[int]:
 
 
 def split(model: nn.Module, mesh: Any, notes: list[str]) -> None:
+    # DTensor logs a traceback for an error that it goes on to raise.
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     for description, count in _indivisibles(model).items():
-        if count % mesh.size():
-            raise UsageError(f"--tensor-parallel {mesh.size()} does not divide the {description}")
+        _must_divide(mesh, count, description)
     blocks = blocks_of(model)
     plan = _planned_styles(model, {module for block in blocks for module in block.modules()})
+    names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+    for layer, style in plan.items():
+        if style.endswith("rowwise"):  # It takes every GPU's input to be as wide as its own.
+            _must_divide(mesh, layer.in_features, f"{layer.in_features} inputs of {names[layer]}")
+    if gathered := sorted({names[layer] for layer, style in plan.items() if style == _GATHERED}):
+        notes.append(
+            f"the config's tensor-parallel plan gathers the output of {some_of(gathered)}, so the "
+            "activations and any KV cache that come from there are whole on every GPU"
+        )
     if not plan:
-        plan = {layer: _FALLBACK for block in blocks for layer in _linears(block)}
+        plan = {layer: _GATHERED for block in blocks for layer in _linears(block)}
         notes.append(
             "the config has no tensor-parallel plan for its blocks, so each linear layer is split "
-            "by column and its output gathered: the weights shrink, but not the activations"
+            "by column and its output gathered: the weights shrink, but not the activations or "
+            "the KV cache"
         )
     experts = [module for block in blocks for module in block.modules() if _is_splittable(module)]
     if not plan and not experts:
@@ -77,11 +94,19 @@ def split(model: nn.Module, mesh: Any, notes: list[str]) -> None:
     with explained(f"cannot split {type(model).__name__} over {mesh.size()} GPUs"):
         for layer, style in plan.items():
             _split_linear(layer, style, mesh)
+        for module in model.modules():
+            if any(plan.get(child, "").endswith("colwise") for child in module.children()):
+                _split_per_head_parameters(module, mesh)
         for module in experts:
             _split_experts(module, mesh)
     sizes = [(isinstance(p, DTensor), p.numel()) for p in model.parameters()]
     whole = sum(size for is_split, size in sizes if not is_split) / sum(size for _, size in sizes)
     notes.append(f"tensor parallelism leaves {whole:.1%} of the parameters whole on every GPU")
+
+
+def _must_divide(mesh: Any, count: int, description: str) -> None:
+    if count % mesh.size():
+        raise IndivisibleError(f"--tensor-parallel {mesh.size()} does not divide the {description}")
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -95,7 +120,7 @@ def _linears(module: nn.Module) -> list[nn.Module]:
     return [layer for child in module.children() for layer in _linears(child)]
 
 
-def _planned_styles(model: nn.Module, in_blocks: set[nn.Module]) -> dict[nn.Module, str]:
+def _planned_styles(model: nn.Module, in_blocks: set[nn.Module]) -> dict[Any, str]:
     styles = {}
     for owner in model.modules():
         if getattr(owner, "base_model", None) is not owner:
@@ -117,6 +142,21 @@ def _split_linear(layer: Any, style: str, mesh: Any) -> None:
         parts = [layer.base_layer, *adapters.values()]
     for part in parts:
         parallelize_module(part, mesh, _STYLES[style](), src_data_rank=None)
+        part.register_forward_hook(_allow_writes)
+
+
+def _allow_writes(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+    """Autograd refuses ``+=`` on the view that DTensor returns. This alias is no view to it."""
+    return aten._unsafe_view(output, output.shape) if output.requires_grad else output
+
+
+def _split_per_head_parameters(attention: nn.Module, mesh: Any) -> None:
+    """One number for each head, such as a sink, goes with its head."""
+    heads = getattr(getattr(attention, "config", None), "num_attention_heads", 0)
+    for name, parameter in list(attention.named_parameters(recurse=False)):
+        if parameter.numel() == heads and heads in parameter.shape:
+            local = parameter.detach().chunk(mesh.size(), parameter.shape.index(heads))[0].clone()
+            setattr(attention, name, nn.Parameter(local, parameter.requires_grad))
 
 
 def _is_splittable(module: nn.Module) -> bool:
@@ -127,8 +167,8 @@ def _split_experts(module: nn.Module, mesh: Any) -> None:
     """Each GPU has a slice of every expert's inner width, and the outputs are summed."""
     inputs, outputs = (1, 2) if experts_are_transposed(module) else (2, 1)
     matrices = expert_matrices(module)
-    if (width := matrices["down_proj"].shape[inputs]) % mesh.size():
-        raise UsageError(f"--tensor-parallel {mesh.size()} does not divide the experts' {width}")
+    width = matrices["down_proj"].shape[inputs]
+    _must_divide(mesh, width, f"experts' inner width of {width}")
     dims = {name: inputs if name == "down_proj" else outputs for name in matrices}
     dims |= {f"{name}_bias": 1 for name in matrices if name != "down_proj"}
     names = []

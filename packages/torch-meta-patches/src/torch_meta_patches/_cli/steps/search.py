@@ -1,5 +1,6 @@
 """Searches for the largest step that fits a GPU, or the fewest GPUs that a step fits."""
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -57,7 +58,7 @@ def fewest_gpus(settings: Settings, job: Job, budget: int, fixed: Collection[str
     """Training adds FSDP ranks, and serving tensor-parallel ones, unless that number is fixed."""
     if "tensor_parallel" in fixed or (job.mode == "train" and "fsdp" not in fixed):
         return _fewest_shards(settings, job, budget)
-    from ..model.tensor_parallel import possible_sizes
+    from ..model.tensor_parallel import IndivisibleError, possible_sizes
 
     with prepared(settings, job) as subject:
         sizes = possible_sizes(subject.model, MAX_TENSOR_PARALLEL)
@@ -65,7 +66,8 @@ def fewest_gpus(settings: Settings, job: Job, budget: int, fixed: Collection[str
     for size in sizes:
         if result.measurement.peak_bytes <= budget:
             break
-        result = _run_alone(settings, replace(job, tensor_parallel=size))
+        with contextlib.suppress(IndivisibleError):
+            result = _run_alone(settings, replace(job, tensor_parallel=size))
     most = f"--tensor-parallel {result.job.tensor_parallel}, the most that was possible, needs"
     return _must_fit(result, budget, most)
 

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 import transformers
 from command import answer
-from small_configs import LLAMA, LLAVA, has_note
+from small_configs import LLAMA, LLAVA, has_note, refusal
 
 from torch_meta_patches._cli.main import main
 
@@ -36,6 +36,41 @@ def test_a_config_that_transformers_saved_has_no_unknown_keys():
     assert (
         unknown(json.loads(transformers.AutoConfig.for_model(**LLAVA).to_json_string(False))) == []
     )
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "note"),
+    [
+        (LLAMA | {"torch_dtype": "float32"}, [], "overrides torch_dtype of float32"),
+        ({"model_type": "gpt2", "n_layer": 2, "num_hidden_layers": 1}, [], "n_layer of 2"),
+        (
+            LLAVA | {"text_config": LLAMA | {"torch_dtype": "float32"}},
+            [],
+            "text_config.torch_dtype",
+        ),
+        (LLAMA | {"model_type": "qwen2", "architectures": "MistralModel"}, [], "not made for"),
+        (LLAMA | {"gradient_checkpointing": True}, ["--mode", "train"], "are recomputed"),
+        (
+            {"model_type": "t5", "num_layers": 1},
+            ["--dtype", "fp16"],
+            "wo in float32, which adds 4.00",
+        ),
+    ],
+)
+def test_what_would_surprise_gets_a_note(config, options, note):
+    assert has_note(answer(config, "--tokens", "4", *options), note)
+
+
+def test_a_dtype_that_cannot_be_built_is_named_and_can_be_replaced():
+    config = LLAMA | {"dtype": "fp8"}
+    assert "dtype is 'fp8'" in refusal(config)
+    assert answer(config, "--dtype", "fp16")["dtype"] == "float16"
+    assert answer(LLAMA | {"dtype": "auto"})["dtype"] == "float32"
+
+
+@pytest.mark.parametrize("setting", [{"attention_bias": "false"}, {"num_layers": 1.0}])
+def test_a_diffusers_setting_of_the_wrong_type_is_named(setting):
+    assert next(iter(setting)) in refusal({"_class_name": "DiTTransformer2DModel"} | setting)
 
 
 def test_a_nested_dtype_counts():

@@ -98,6 +98,10 @@ def test_a_vision_model_gets_images_of_the_size_that_is_asked_for():
     assert facts["modules"]["embeddings"]["flops"] == 2 * 3 * 384 * 384 * 768
 
 
+def test_an_image_that_is_resized_for_the_model_gets_a_note():
+    assert has_note(answer(LLAVA, "--images", "1", "--image-size", "112"), "112 only resized")
+
+
 def test_a_tower_that_is_not_run_has_no_optimizer_state():
     text, both = (answer(LLAVA, "--mode", "train", *extra) for extra in ([], ["--images", "1"]))
     states = [

@@ -157,6 +157,23 @@ def test_experts_in_fp4_beside_fp8():
     assert weights_of(facts, "model.layers.0.mlp.experts") == 8 * 3 * HIDDEN * INNER * 17 // 32
 
 
+def test_stacked_experts_are_found_under_any_name():
+    config = LLAMA | {"model_type": "jetmoe", "kv_channels": 32}
+    facts = with_scheme({"quant_method": "mxfp4"}, config, "--depth", "5")
+    assert weights_of(facts, "model.layers.0.mlp.input_linear") == 8 * 2 * HIDDEN * INNER * 17 // 32
+
+
+def test_the_share_that_is_quantised_is_stated():
+    share = IN_BLOCKS / (IN_BLOCKS + ELSEWHERE)
+    assert has_note(with_scheme(FP8), f"{share:.1%} of the parameters are quantised")
+
+
+def test_what_a_model_keeps_in_fp32_is_left_out_as_by_transformers():
+    facts = with_scheme(NF4, {"model_type": "t5", "num_layers": 1}, "--depth", "7")
+    layer = "encoder.block.0.layer.1.DenseReluDense"
+    assert weights_of(facts, f"{layer}.wi") < weights_of(facts, f"{layer}.wo") == 2 * 512 * 2048
+
+
 def test_a_nested_config_quantises_its_own_part():
     plain = answer(LLAVA, "--tokens", "8")
     nested = answer(LLAVA | {"text_config": LLAMA | {"quantization_config": FP8}}, "--tokens", "8")

@@ -66,6 +66,24 @@ def test_the_cache_of_ten_thousand_tokens(extra):
     assert has_note(facts, "6 of the 10000 tokens were measured")
 
 
+def test_a_cache_that_the_model_does_not_return():
+    config = LLAMA | {"model_type": "recurrent_gemma", "num_hidden_layers": 3}
+    facts = generating(config, 2, "--tokens", "8")  # One layer in three attends.
+    assert facts["kv_cache_bytes"] == pytest.approx(9 * CACHE_BYTES_PER_TOKEN // LAYERS, abs=32)
+
+
+def test_a_model_without_a_cache_says_so():
+    assert has_note(generating({"model_type": "openai-gpt", "n_layer": 1}, 1), "keeps nothing")
+
+
+def test_a_config_does_not_change_the_search_for_tokens():
+    plain = generating(LLAMA, 3, "--tokens", "8")
+    extra = {"num_beams": 4, "prompt_lookup_num_tokens": 3, "max_time": 1e-6, "return_dict": False}
+    facts = generating(LLAMA | extra, 3, "--tokens", "8")
+    assert (facts["flops"], facts["peak_bytes"]) == (plain["flops"], plain["peak_bytes"])
+    assert has_note(facts, "num_beams of 4")
+
+
 def test_a_recurrent_layer_is_never_given_a_long_prompt():
     lengths = set()
 
@@ -119,6 +137,13 @@ def test_the_fewest_gpus_for_serving():
     assert answer(LLAMA, *search(two))["tensor_parallel"] == 2
     assert answer(LLAMA, *search(two - 1))["tensor_parallel"] == 4
     assert "--tensor-parallel 4, the most" in refusal(LLAMA, *search(1000))
+
+
+def test_the_search_passes_over_a_number_of_gpus_that_divides_only_the_heads():
+    heads = {"hidden_size": 192, "num_attention_heads": 12, "num_key_value_heads": 12}
+    config = LLAMA | heads | {"num_hidden_layers": 1}
+    four = answer(config, "--tokens", "8", "--tensor-parallel", "4")["peak_bytes"]
+    assert answer(config, "--tokens", "8", "--fit", f"{four}B", "--search", "gpus")["gpus"] == 4
 
 
 @pytest.mark.parametrize("search", ["batch", "tokens", "gpus"])

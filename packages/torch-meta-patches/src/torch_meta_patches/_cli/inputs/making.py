@@ -96,6 +96,8 @@ def _with_images(model: Any, job: Job, words: Maker, notes: list[str]) -> Maker:
     inputs: Inputs = maker(1, 1)
     shape, added = tuple(inputs["pixel_values"].shape), inputs["input_ids"].shape[1] - 1
     notes.append(f"a row's images are pixel_values of shape {shape}, and add {added} tokens to it")
+    if job.image_size and len(shape) > 3 and shape[-2:] != (job.image_size, job.image_size):
+        notes.append(f"the model takes --image-size {job.image_size} only resized or in pieces")
     return maker
 
 

@@ -60,6 +60,10 @@ def adapt(model: Any, settings: Settings, job: Job, mesh: Any, notes: list[str])
         if chosen := weights.choose_formats(model, scheme, path, notes):
             names.append(scheme.name)
             formats |= chosen
+    if formats:
+        packed = sum(getattr(weight.module, weight.name).numel() for weight in formats)
+        share = packed / sum(parameter.numel() for parameter in model.parameters())
+        notes.append(f"{share:.1%} of the parameters are quantised")
     if job.lora:
         # peft adapts stacked experts by adding to their weights, which must be whole and unpacked.
         has_experts = any(map(expert_matrices, model.modules()))

@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -66,6 +66,12 @@ def shared_parameters(model: nn.Module) -> set[nn.Parameter]:
     """Those that several modules hold, such as tied embeddings."""
     held = (p for module in model.modules() for p in module.parameters(recurse=False))
     return {parameter for parameter, count in collections.Counter(held).items() if count > 1}
+
+
+def parameters_named(model: nn.Module, names: Iterable[str] | None) -> set[nn.Parameter]:
+    """Those that have one of the names as a run of the parts of their own."""
+    runs = [f".{name}." for name in names or ()]
+    return {p for key, p in model.named_parameters() if any(run in f".{key}." for run in runs)}
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

@@ -38,6 +38,20 @@ def unknown_keys(settings: Settings, config: Any, model: Any) -> list[str]:
     return unknown
 
 
+def overridden_keys(settings: Settings, config: Any) -> list[str]:
+    """Of two names for one setting that the file gives different values, the one that lost."""
+    lost = []
+    for alias, name in (config.attribute_map | {"torch_dtype": "dtype"}).items():
+        given = {key: settings[key] for key in (alias, name) if settings.get(key) is not None}
+        if len(given) == 2 and given[alias] != given[name]:
+            kept = str(getattr(config, name, None)).removeprefix("torch.")
+            lost += [f"{key} of {value}" for key, value in given.items() if str(value) != kept]
+    for key, value in settings.items():
+        if isinstance(value, dict) and hasattr(inner := vars(config).get(key), "attribute_map"):
+            lost += [f"{key}.{each}" for each in overridden_keys(value, inner)]
+    return lost
+
+
 def _names_read_by(classes: set[type]) -> set[str]:
     files = {owner.__module__ for owner in classes}
     return set().union(

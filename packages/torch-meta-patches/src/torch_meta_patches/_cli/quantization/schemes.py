@@ -132,8 +132,8 @@ def _mapping(config: Settings, key: str) -> dict[str, Settings]:
     return value
 
 
-def _left_out(config: Settings) -> Rule:
-    return Rule(["<head>", *_names(config, "modules_to_not_convert", "ignored_layers")], None)
+def _left_out(config: Settings, kinds: tuple[str, ...] = ("<head>", "<kept in fp32>")) -> Rule:
+    return Rule([*kinds, *_names(config, "modules_to_not_convert", "ignored_layers")], None)
 
 
 def _gptq(config: Settings, _: torch.dtype) -> Scheme:
@@ -143,7 +143,7 @@ def _gptq(config: Settings, _: torch.dtype) -> Scheme:
 
     default = format_of(config)
     rules = [Rule(["<head>"], default)] if _flag(config, "lm_head") else []
-    rules += [_left_out(config), Rule(["<outside the language model's blocks>"], None)]
+    rules += [_left_out(config, ("<head>", "<outside the language model's blocks>"))]
     for pattern, changes in _mapping(config, "dynamic").items():
         chosen = None if pattern.startswith("-:") else format_of(config | changes)
         rules.append(Rule([f"re:{pattern.removeprefix('-:').removeprefix('+:')}"], chosen))
@@ -171,7 +171,7 @@ def _bitsandbytes(config: Settings, _: torch.dtype) -> Scheme:
     if four:
         chosen = formats.bitsandbytes_4bit(_flag(config, "bnb_4bit_use_double_quant"))
     key = "llm_int8_skip_modules"
-    left_out = ["<head>"] if config.get(key) is None else _names(config, key)
+    left_out = ["<kept in fp32>", *(["<head>"] if config.get(key) is None else _names(config, key))]
     return Scheme(
         f"bitsandbytes {chosen.bits}-bit", [Rule(left_out, None), Rule(["Linear"], chosen)]
     )

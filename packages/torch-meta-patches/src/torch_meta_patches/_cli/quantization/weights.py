@@ -111,8 +111,14 @@ class _Matcher:
     def _of_kind(self, kind: str, linears: list[Weight]) -> list[Weight]:
         model = self.model
         experts = [
-            w for key, w in self.weights.items() if "experts." in key and "shared" not in key
+            weight
+            for key, weight in self.weights.items()
+            if ("experts." in key or structure.expert_matrices(weight.module))
+            and "shared" not in key
         ]
+        if kind == "<kept in fp32>":
+            kept = structure.parameters_named(model, getattr(model, "_keep_in_fp32_modules", None))
+            return [weight for weight in linears if getattr(weight.module, weight.name) in kept]
         if kind == "<head>":
             last = [
                 m for m in model.modules() if next(m.parameters(recurse=False), None) is not None

@@ -101,6 +101,8 @@ def run(subject: Subject, job: Job) -> Result:
                 inputs = functools.partial(subject.make_inputs, job.batch)
                 with torch.no_grad(), _autocast(job):
                     measurement, cache_bytes = measure_generation(model.eval(), job, inputs, notes)
+                if not cache_bytes:
+                    notes.append("the model keeps nothing in generate()'s cache")
             else:
                 measurement = (_train if job.mode == "train" else _infer)(subject, job, tokens)
         except UsageError:

@@ -70,7 +70,8 @@ class Generator:
                 if getattr(module, "generation_config", None) is not None:
                     # A generate() of the model's own may take its end token from here all the same.
                     module.generation_config.eos_token_id = None
-                    stack.enter_context(module.register_forward_hook(self._weigh_cache))
+                    hook = module.register_forward_hook(self._weigh_cache, with_kwargs=True)
+                    stack.enter_context(hook)
             record = stack.enter_context(recording(self.model))
             stack.enter_context(contextlib.suppress(_EnoughError))
             inputs = self._prompt(skipped)
@@ -114,8 +115,9 @@ class Generator:
                 layer.cumulative_length_linear += missing
         return {name: cache}
 
-    def _weigh_cache(self, _: Any, __: Any, output: Any) -> None:
-        if caches := _caches_in(output):
+    def _weigh_cache(self, _: Any, __: Any, inputs: Inputs, output: Any) -> None:
+        # Some models fill the cache that they are given, and do not return it.
+        if caches := _caches_in(output) or _caches_in(inputs):
             self._cache_bytes = sum(tensor.nbytes for tensor in held_by(caches) if tensor.is_meta)
             layers = [layer for cache in caches.values() for layer in getattr(cache, "layers", ())]
             self.has_recurrent_state = any(hasattr(layer, "recurrent_states") for layer in layers)

@@ -70,6 +70,82 @@ def test_writing_to_the_only_result_when_it_is_a_view_of_a_saved_one(view, route
     assert fused_ops()
 
 
+def test_a_result_that_is_a_view_can_be_written_to(route, device):
+    def function(x, w):
+        return F.linear(x.sin(), w)
+
+    x, weight = (sample(shape, device=device).requires_grad_() for shape in ((2, 3, 4), (4, 4)))
+    runs = compiled(function, route), function
+    assert_same(*(torch.autograd.grad(run(x, weight).relu_().sum(), weight) for run in runs))
+    assert "sin" in fused_ops()
+
+
+def test_a_frozen_layers_result_can_be_added_to_in_place(route, device):
+    def function(x, w):
+        return F.linear(x.sin(), w)
+
+    x, weight = (sample(shape, device=device) for shape in ((2, 3, 4), (4, 4)))
+    adapter = sample((4,), device=device).requires_grad_()
+    compiled(function, route)(x, weight).add_(adapter).sum().backward()
+    assert_same(adapter.grad, torch.full_like(adapter, 6))
+    assert "sin" in fused_ops()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writing_to_a_result_that_the_backward_reads(dynamic, route, device):
+    def function(x, w):
+        product = F.linear(x, w)
+        return product, (product * 2).sin().mean()
+
+    def gradient(run):
+        product, loss = run(x, weight)
+        return torch.autograd.grad(product.relu_().sum() + loss, weight)
+
+    x, weight = (sample(shape, device=device).requires_grad_() for shape in ((2, 3, 4), (4, 4)))
+    try:
+        assert_same(gradient(compiled(function, route, dynamic=dynamic)), gradient(function))
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    assert "sin" in fused_ops()
+
+
+READING_A_BUFFER = {
+    "a statistic": lambda x, buffer: x * (buffer.square() + 1).rsqrt(),
+    "a view of it": lambda x, buffer: x * (buffer.t()[0] * 2),
+    "a clone": lambda x, buffer: x @ buffer.clone().detach(),
+}
+
+
+@pytest.mark.parametrize("name", READING_A_BUFFER)
+def test_the_backward_sees_a_buffer_as_it_was_before_the_graph_wrote_to_it(name, route, device):
+    def function(x, buffer):
+        result = READING_A_BUFFER[name](x, buffer).sin()
+        buffer.lerp_(x.detach(), 0.5)
+        return result
+
+    def outcome(run, buffer):
+        return torch.autograd.grad((run(x, buffer) + run(x, buffer)).sum(), x), buffer
+
+    x, start = sample((4, 4), device=device).requires_grad_(), sample((4, 4), device=device)
+    assert_same(*(outcome(run, start.clone()) for run in (compiled(function, route), function)))
+    assert route == "fuse" or "sin" in fused_ops()
+
+
+@pytest.mark.parametrize("use", [torch.mul, torch.mm], ids=["mul", "mm"])
+def test_an_input_that_was_cloned_may_change_before_the_backward(use, route, device):
+    def function(x, queue):
+        return use(x, queue.clone()).sin()
+
+    def gradient(run, queue):
+        loss = run(x, queue).sum()
+        queue.zero_()
+        return torch.autograd.grad(loss, x)
+
+    x, start = sample((4, 4), device=device).requires_grad_(), sample((4, 4), device=device)
+    assert_same(*(gradient(run, start.clone()) for run in (compiled(function, route), function)))
+    assert "sin" in fused_ops()
+
+
 def test_a_fused_write_is_seen_by_a_graph_that_saved_the_tensor(route, device):
     def step(weight, gradient):
         weight.view(-1).sub_(gradient * 0.1)

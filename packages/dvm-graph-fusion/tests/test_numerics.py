@@ -185,6 +185,26 @@ def test_what_eager_refuses_is_refused(name, route, device):
             function(x)
 
 
+@pytest.mark.parametrize("route", ALL_ROUTES)
+@pytest.mark.parametrize(
+    "write",
+    [
+        torch.Tensor.zero_,
+        lambda rows: operator.setitem(rows, 2, 5),
+        lambda rows: rows[1].fill_(0.1),
+    ],
+    ids=["zero_", "assignment", "one row"],
+)
+def test_a_write_through_an_expanded_view(write, route):
+    def function(x):
+        doubled = x * 2
+        write(doubled.expand(3, 4))
+        return doubled + 1
+
+    x = torch.tensor([1.0, 1e9, torch.inf, -3.0])
+    assert_same(compiled(function, route)(x), function(x))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_writes_and_dtypes_that_eager_takes_are_fused(route):
     def function(x):

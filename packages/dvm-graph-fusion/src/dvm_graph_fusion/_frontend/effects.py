@@ -2,11 +2,12 @@
 
 import functools
 import operator
+from collections import Counter
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .. import _compat
@@ -79,6 +80,24 @@ def is_view(node: Node) -> bool:
     """Whether its result is the memory of its first operand, which it does not touch."""
     op = producer(node).target
     return (isinstance(op, OpOverload) and op.is_view) or _is_named(op, _UNDECLARED_VIEWS)
+
+
+def output_views(graph: Graph) -> list[tuple[list[Node], bool]]:
+    """For each output that is a view: it and the views that lead to it, and whether an input or
+    another output has the same memory.
+    """
+    outputs: list[Node] = []  # with repeats, as a result may also be saved
+    map_arg(graph.output_node().args, outputs.append)
+    chains = [[node] for node in outputs]
+    for chain in chains:
+        while is_view(chain[-1]):
+            chain.append(chain[-1].all_input_nodes[0])
+    outputs_of = Counter(chain[-1] for chain in chains)
+    return [
+        (views, base.op == "placeholder" or outputs_of[base] > 1)
+        for *views, base in chains
+        if views
+    ]
 
 
 def copy_operands(node: Node) -> tuple[Node, Any] | None:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from .. import _compat
 from .._frontend.description import Description, describe
-from .._frontend.effects import is_view, op_name, shared_operands
+from .._frontend.effects import is_view, op_name, output_views, shared_operands
 from .._frontend.rules import RULES, Role
 from .._ir.program import Program
 from .._runtime.region import Region, region_for
@@ -21,6 +21,7 @@ from .._targets import target_for
 # Python's own bindings for the commonest ops cost a third of what torch.ops does.
 _METHODS = {
     "aten.view.default": "view",
+    "aten._unsafe_view.default": "view",  # which shares its base's version counter
     "aten.t.default": "t",
     "aten.transpose.int": "transpose",
     "aten.permute.default": "permute",
@@ -115,6 +116,10 @@ class _Generator:
             operands = [self.base[node]] if is_folded else node.all_input_nodes
             if node.op == "output":
                 lines.append(f"return {self._text(node.args[0])}")
+                # Autograd restricts writes to a view that was made without it.
+                for (view, *_), is_shared in output_views(self.graph):
+                    if not is_shared:
+                        lines.append(f"{self.names[view]} = {self.names[view]}.detach()")
             else:
                 dying = [self.names[operand] for operand in operands if operand not in live]
                 if dying:

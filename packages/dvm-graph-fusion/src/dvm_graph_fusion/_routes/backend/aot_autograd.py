@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..._shared.patching import require
-from ..safeguards import compile_safely
+from ..safeguards import compile_safely, save_what_inputs_cannot_give_back
 from ..thread_patch import in_this_thread
 
 
@@ -25,6 +25,7 @@ def compile_with_aot_autograd(
     min_cut = require("torch._functorch.partitioners", "min_cut_rematerialization_partition")
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        save_what_inputs_cannot_give_back(joint.graph)
         prepare_joint_graph(joint.graph)
         return min_cut(joint, *args, **kwargs)
 

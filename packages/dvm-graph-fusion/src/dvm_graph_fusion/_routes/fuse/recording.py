@@ -127,7 +127,9 @@ class Recording:
             if node not in needed:
                 continue
             rule = RULES.get(op_name(producer(node)))
-            if node in in_forward and (rule is None or rule.role == Role.PRODUCT):
+            # An input is cloned so that it may change before the backward.
+            is_copy = op_name(node) == "aten.clone.default" and node.args[0] in self.inputs
+            if node in in_forward and (rule is None or rule.role == Role.PRODUCT or is_copy):
                 saved.append(node)
             else:
                 needed.update(node.all_input_nodes)

@@ -1,24 +1,26 @@
 """Adds region fusion to Inductor, as a post-grad pass."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from ... import _compat, _report
-from ..._frontend.effects import is_view
+from ..._frontend.effects import output_views
 from ..._frontend.rewrite import fuse_graph
 from ..._options import Options
 from ..._runtime.region import region_for
 from ..._shared.patching import require, wrapped
 from ..._targets import target_for
 from ..._targets.extension import native
-from ..safeguards import check_hooks, compile_safely, eagerly
+from .. import safeguards
+from ..thread_patch import in_this_thread
 from . import decomposed
 from .region_op import add_op_call, define_ops
+
+_POST_GRAD = "torch._inductor.fx_passes.post_grad"
 
 
 def fuse_post_grad(graph: Graph, options: Options) -> None:
@@ -28,7 +30,8 @@ def fuse_post_grad(graph: Graph, options: Options) -> None:
     # Inductor plans this graph's memory, so a region must not overwrite its arguments.
     programs, declined, refused = fuse_graph(graph, options, add_op_call, donate=False)
     # Inductor's own code computes what eager refuses, and makes views that autograd cannot track.
-    for node in (*refused, *_views_that_others_can_write(graph)):
+    shared = [view for views, is_shared in output_views(graph) if is_shared for view in views]
+    for node in (*refused, *shared):
         node.meta["should_fallback"] = True
     regions = [region_for(program.to_json()) for program in programs]
     for device in {region.device for region in regions}:
@@ -36,19 +39,11 @@ def fuse_post_grad(graph: Graph, options: Options) -> None:
     _report.record(regions, declined)
 
 
-def _views_that_others_can_write(graph: Graph) -> list[Node]:
-    """The steps to each output that is a view of an input, or of another output's memory."""
-    chains = []
-    for node in graph.output_node().all_input_nodes:
-        chain = [node]
-        while is_view(chain[-1]):
-            chain.append(chain[-1].all_input_nodes[0])
-        chains.append(chain)
-    outputs_of = Counter(chain[-1] for chain in chains)
-    shared = [
-        chain for chain in chains if chain[-1].op == "placeholder" or outputs_of[chain[-1]] > 1
-    ]
-    return [view for chain in shared for view in chain[:-1]]
+def _keeping_copies_of_inputs(remove_noops: Callable[[Graph], None], graph: Graph) -> None:
+    """Without its copy, a joint graph would save the input itself, even one that it writes to."""
+    safeguards.save_what_inputs_cannot_give_back(graph)
+    with safeguards.hidden(safeguards.readers_of_inputs(graph)):
+        remove_noops(graph)
 
 
 def _compile_safely(
@@ -63,10 +58,13 @@ def _compile_safely(
     if _compat.inductor_compiles_ahead_of_time():
         return compile_graph()
     try:
-        with decomposed.checked_decompositions():
-            return compile_safely(compile_graph, module, inputs)
+        with (
+            decomposed.checked_decompositions(),
+            in_this_thread(require(_POST_GRAD), "remove_noop_ops", _keeping_copies_of_inputs),
+        ):
+            return safeguards.compile_safely(compile_graph, module, inputs)
     except decomposed.EagerRefusesError as refusal:
-        return eagerly(module, str(refusal))
+        return safeguards.eagerly(module, str(refusal))
 
 
 def install(patches: ExitStack, options: Callable[[], Options]) -> None:
@@ -78,7 +76,8 @@ def install(patches: ExitStack, options: Callable[[], Options]) -> None:
         return {"post_grad_custom_post_pass": fusion}
 
     native()
-    check_hooks()
+    safeguards.check_hooks()
+    require(_POST_GRAD, "remove_noop_ops")
     require(*decomposed.HOOK)
     define_ops()
     compile_fx = require("torch._inductor.compile_fx")

@@ -1,5 +1,14 @@
 """What AOTAutograd and its cache get wrong, put right for the backend and inside Inductor."""
 
 from .compiling import check_hooks, compile_safely, eagerly
+from .hooks import hidden
+from .saved import readers_of_inputs, save_what_inputs_cannot_give_back
 
-__all__ = ["check_hooks", "compile_safely", "eagerly"]
+__all__ = [
+    "check_hooks",
+    "compile_safely",
+    "eagerly",
+    "hidden",
+    "readers_of_inputs",
+    "save_what_inputs_cannot_give_back",
+]

@@ -13,15 +13,15 @@ from ..._shared.patching import require
 from .. import overlap
 from . import hooks
 from .numbers import current_numbers
-from .refusals import refused_write
 from .saved import tracked_results
+from .writes import doubtful_write
 
 
 def compile_safely(
     compile_graph: Callable[[], Any], module: torch.nn.Module, inputs: Sequence[Any]
 ) -> Any:
     """``compile_graph`` takes Dynamo's ``module`` through AOTAutograd."""
-    if reason := refused_write(module):
+    if reason := doubtful_write(module):
         return eagerly(module, reason)
 
     # Where Dynamo left weights in the module, they are AOTAutograd's first inputs.

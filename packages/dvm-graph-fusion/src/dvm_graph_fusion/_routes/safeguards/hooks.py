@@ -1,7 +1,8 @@
 """The parts of AOTAutograd that the safeguards patch while a graph is compiled."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ..._shared.patching import require
@@ -29,3 +30,15 @@ FLOATS_TO_TENSORS = Hook("graph_compile", "tensorify_python_scalars")
 MAKE_AUTOGRAD_FUNCTION = Hook("runtime_wrappers", "AOTDispatchAutograd.post_compile")
 FINISH_GRAPH = Hook("runtime_wrappers", "RuntimeWrapper.post_compile")
 ALL = (SAVE_IN_CACHE, FLOATS_TO_TENSORS, MAKE_AUTOGRAD_FUNCTION, FINISH_GRAPH)
+
+
+@contextlib.contextmanager
+def hidden(nodes: Collection[Any]) -> Iterator[None]:
+    """A pass that looks up each node's op does not recognise these."""
+    for node in nodes:
+        node.target = functools.partial(node.target)
+    try:
+        yield
+    finally:
+        for node in nodes:
+            node.target = node.target.func

@@ -1,7 +1,6 @@
 """Keeps a graph from serving one number's result for another."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,11 +43,5 @@ def _sparing_keywords(
 ) -> None:
     """Before torch 2.16 the pass drops ``alpha`` from an op that it rewrites, so we hide those."""
     ops = torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor
-    scaled = [node for node in module.graph.nodes if node.target in ops and node.kwargs]
-    for node in scaled:
-        node.target = functools.partial(node.target)
-    try:
+    with hooks.hidden([n for n in module.graph.nodes if n.target in ops and n.kwargs]):
         to_tensors(module, *args)
-    finally:
-        for node in scaled:
-            node.target = node.target.func

@@ -1,8 +1,12 @@
-"""Writes that eager refuses. AOTAutograd turns a write into a copy, which takes anything."""
+"""Writes that AOTAutograd gets wrong.
+
+It turns a write into a copy, which takes what eager refuses. Through ``expand`` it adds up changes.
+"""
 
 import contextlib
 import operator
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,27 +31,12 @@ _OPERATORS = {
 }
 
 
-def refused_write(module: torch.nn.Module) -> str | None:
-    """Why eager may raise an error for a pointwise write in Dynamo's graph or its subgraphs."""
+def doubtful_write(module: torch.nn.Module) -> str | None:
+    """Why Dynamo's graph must run eagerly, if it or a subgraph has such a write."""
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
-        name = _written_by(node)
-        if name is None:
-            continue
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta.get("example_value"))
-        if not (args and _is_strided(args[0])):
-            continue
-        target, *operands = args
-        if node.target is operator.setitem:
-            target = _assigned_view(*args)
-            if target is None:
-                continue
-        if any(_overlaps_in_part(target, other) for other in filter(_is_strided, operands)):
-            return "a write to memory that overlaps an operand, which eager may refuse"
-        if _repeats_elements(target):
-            return "a write to an expanded tensor, which eager may refuse"
-        if name != "copy" and _narrows(name, args, kwargs):
-            return f"a write of a wider kind of number to {target.dtype}, which eager may refuse"
+        if (name := _written_by(node)) and (reason := _doubt(node, name)):
+            return reason
     return None
 
 
@@ -58,11 +47,45 @@ def _written_by(node: Node) -> str | None:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     if not isinstance(name, str) or not name.endswith("_") or name.startswith("_"):
         return None
-    op: Any = getattr(torch.ops.aten, name[:-1], None)
-    overloads = [getattr(op, overload) for overload in op.overloads()] if op else []
-    is_pointwise = any(torch.Tag.pointwise in overload.tags for overload in overloads)
-    # Eager only warns of a masked fill of an expanded tensor.
-    return name[:-1] if (is_pointwise or name == "copy_") and name != "masked_fill_" else None
+    tags = _tags(name)
+    return None if tags is None or torch.Tag.inplace_view in tags else name[:-1]
+
+
+def _tags(name: str) -> set[Any] | None:
+    """Of all the overloads of an ATen op."""
+    op = getattr(torch.ops.aten, name, None)
+    return op and {tag for overload in op.overloads() for tag in getattr(op, overload).tags}
+
+
+def _doubt(node: Node, name: str) -> str | None:
+    args: Any = map_arg(node.args, _example)
+    if not (args and _is_strided(args[0])):
+        return None
+    if any(map(_repeats_elements, _views_leading_to(node.args[0]))):
+        return "a write to an expanded tensor"
+    is_pointwise = torch.Tag.pointwise in (_tags(name) or ())
+    if is_pointwise and _narrows(name, args, map_arg(node.kwargs, _example)):
+        return f"a write of a wider kind of number to {args[0].dtype}, which eager may refuse"
+    if is_pointwise or name == "copy":
+        target = _assigned_view(*args) if node.target is operator.setitem else args[0]
+        operands = filter(_is_strided, args[1:])
+        if target is not None and any(_overlaps_in_part(target, other) for other in operands):
+            return "a write to memory that overlaps an operand, which eager may refuse"
+    return None
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _views_leading_to(node: Any) -> Iterator[torch.Tensor]:
+    """Its own tensor, and each that it was taken from."""
+    target = _example(node)
+    while isinstance(node, Node) and _is_strided(view := _example(node)):
+        if not _share_storage(view, target):
+            return
+        yield view
+        node = node.args[0] if node.args else None
 
 
 def _is_strided(value: Any) -> bool:

@@ -172,6 +172,10 @@ REFUSED = {
     "a transposed operand": lambda x: (y := x * 2).add_(y.t()),
     "a shifted assignment": lambda x: operator.setitem(y := x.mul_(2), slice(1, None), y[:-1]),
     "an expanded target": lambda x: (x[0] * 2).expand(4, 4).add_(x),
+    "a shifted out": lambda x: torch.add((y := x * 2)[:-1], 1, out=y[1:]),
+    "a shifted keyword": lambda x: (y := x * 2)[1:].add_(other=y[:-1]),
+    "a shifted list": lambda x: torch._foreach_add_([(y := x.mul_(2))[1:]], [y[:-1]]),
+    "a float written to a list of integers": lambda x: torch._foreach_mul_([x.long()], 0.5),
 }
 
 
@@ -185,20 +189,32 @@ def test_what_eager_refuses_is_refused(name, route, device):
             function(x)
 
 
+WRITES = {
+    "zero_": torch.Tensor.zero_,
+    "assignment": lambda rows: operator.setitem(rows, 2, 5),
+    "one row": lambda rows: rows[1].fill_(0.1),
+    "a flag": lambda rows: F.hardtanh(rows[1], inplace=True),
+    "a list": lambda rows: torch._foreach_zero_([rows[1]]),
+    "out": lambda rows: torch.sign(rows[0].clone(), out=rows[1]),
+    "an overload": lambda rows: aten.fill_.Scalar(rows, 0.1),
+    "one of several views": lambda rows: rows.unbind()[1].fill_(0.1),
+    "a view by keyword": lambda rows: torch.select(input=rows, dim=0, index=1).fill_(0.1),
+}
+
+
 @pytest.mark.parametrize("route", ALL_ROUTES)
 @pytest.mark.parametrize(
-    "write",
-    [
-        torch.Tensor.zero_,
-        lambda rows: operator.setitem(rows, 2, 5),
-        lambda rows: rows[1].fill_(0.1),
-    ],
-    ids=["zero_", "assignment", "one row"],
+    ("name", "repeat"),
+    [(name, lambda x: x.expand(3, 4)) for name in WRITES]
+    + [("one row", lambda x: x.unfold(0, 2, 1))],
+    ids=[*WRITES, "windows"],
 )
-def test_a_write_through_an_expanded_view(write, route):
+def test_a_write_through_a_view_that_repeats_elements(name, repeat, route):
+    write = WRITES[name]
+
     def function(x):
         doubled = x * 2
-        write(doubled.expand(3, 4))
+        write(repeat(doubled))
         return doubled + 1
 
     x = torch.tensor([1.0, 1e9, torch.inf, -3.0])

@@ -36,15 +36,19 @@ def statically_true(condition: Any) -> bool:
     return require("torch.fx.experimental.symbolic_shapes", "statically_known_true")(condition)
 
 
-def size_hint(size: Any) -> int:
+def size_hint(size: Any, unknown: int = 1024) -> int:
     """A size's value in the example that is being compiled, or a stand-in."""
     if isinstance(size, int):
         return size
-    return size.node.hint if size.node.hint is not None else 1024
+    return size.node.hint if size.node.hint is not None else unknown
 
 
 def is_fake(value: Any) -> bool:
     return type(value) is require("torch._subclasses.fake_tensor", "FakeTensor")
+
+
+def is_functional(value: Any) -> bool:
+    return type(value) is require("torch._subclasses.functional_tensor", "FunctionalTensor")
 
 
 def is_plain_tensor(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,12 +56,17 @@ def writes(op: Any) -> bool:
     return isinstance(op, OpOverload) and bool(_written_arguments(op))
 
 
+def written_values(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [
+        args[position] if position < len(args) else kwargs.get(name)
+        for position, name in _written_arguments(op)
+    ]
+
+
 def written_operands(node: Node) -> list[Node]:
     found: list[Node] = []
     if isinstance(node.target, OpOverload):
-        for position, name in _written_arguments(node.target):
-            given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
-            map_arg(given, found.append)
+        map_arg(written_values(node.target, node.args, node.kwargs), found.append)
     return found
 
 
@@ -76,10 +82,13 @@ def is_barrier(node: Node) -> bool:
     return is_opaque or writes(node.target) or node.is_impure(impure_random=False)
 
 
+def may_give_view(op: Any) -> bool:
+    return (isinstance(op, OpOverload) and op.is_view) or _is_named(op, _UNDECLARED_VIEWS)
+
+
 def is_view(node: Node) -> bool:
     """Whether its result is the memory of its first operand, which it does not touch."""
-    op = producer(node).target
-    return (isinstance(op, OpOverload) and op.is_view) or _is_named(op, _UNDECLARED_VIEWS)
+    return may_give_view(producer(node).target)
 
 
 def output_views(graph: Graph) -> list[tuple[list[Node], bool]]:

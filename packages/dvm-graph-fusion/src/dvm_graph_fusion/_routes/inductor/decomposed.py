@@ -16,18 +16,15 @@ from ..._frontend.rules import RULES
 from ..._frontend.rules.operands import RefusedError
 from ..._ir.errors import DeclinedError
 from ..._shared.patching import require
+from ..safeguards import MustRunEagerlyError
 from ..thread_patch import in_this_thread
 
 HOOK = "torch.fx.experimental.proxy_tensor", "maybe_handle_decomp"
 
 
-class EagerRefusesError(Exception):
-    """Ends a compile, so that nothing is cached."""
-
-
 @contextlib.contextmanager
 def checked_decompositions() -> Iterator[None]:
-    """Raises ``EagerRefusesError`` from the tracer."""
+    """Raises ``MustRunEagerlyError`` from the tracer."""
     depth = 0
 
     def decompose(original: Callable[..., Any], mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
@@ -79,7 +76,7 @@ def _check(op: Any, args: Any, kwargs: Any, result: Any) -> None:
         try:
             op(*args, **kwargs)
         except RuntimeError as error:
-            raise EagerRefusesError(f"eager refuses {op}") from error
+            raise MustRunEagerlyError(f"eager refuses {op}") from error
 
 
 def _is_suspect(op: Any, args: Any, kwargs: Any, result: Any) -> bool:

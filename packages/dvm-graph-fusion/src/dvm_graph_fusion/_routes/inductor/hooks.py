@@ -57,14 +57,11 @@ def _compile_safely(
     compile_graph = functools.partial(original, module, inputs, *rest, **more)
     if _compat.inductor_compiles_ahead_of_time():
         return compile_graph()
-    try:
-        with (
-            decomposed.checked_decompositions(),
-            in_this_thread(require(_POST_GRAD), "remove_noop_ops", _keeping_copies_of_inputs),
-        ):
-            return safeguards.compile_safely(compile_graph, module, inputs)
-    except decomposed.EagerRefusesError as refusal:
-        return safeguards.eagerly(module, str(refusal))
+    with (
+        decomposed.checked_decompositions(),
+        in_this_thread(require(_POST_GRAD), "remove_noop_ops", _keeping_copies_of_inputs),
+    ):
+        return safeguards.compile_safely(compile_graph, module, inputs)
 
 
 def install(patches: ExitStack, options: Callable[[], Options]) -> None:

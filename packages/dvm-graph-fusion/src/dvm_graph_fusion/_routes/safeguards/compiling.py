@@ -14,16 +14,22 @@ from .. import overlap
 from . import hooks
 from .numbers import current_numbers
 from .saved import tracked_results
-from .writes import doubtful_write
+from .writes import MustRunEagerlyError, checked_writes
 
 
 def compile_safely(
     compile_graph: Callable[[], Any], module: torch.nn.Module, inputs: Sequence[Any]
 ) -> Any:
     """``compile_graph`` takes Dynamo's ``module`` through AOTAutograd."""
-    if reason := doubtful_write(module):
-        return eagerly(module, reason)
+    try:
+        return _compile(compile_graph, module, inputs)
+    except MustRunEagerlyError as error:
+        return _eagerly(module, error.reason)
 
+
+def _compile(
+    compile_graph: Callable[[], Any], module: torch.nn.Module, inputs: Sequence[Any]
+) -> Any:
     # Where Dynamo left weights in the module, they are AOTAutograd's first inputs.
     members = module.named_parameters, module.named_buffers
     weights = [weight for named in members for _, weight in named(remove_duplicate=False)]
@@ -35,6 +41,7 @@ def compile_safely(
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         current_numbers(),
         tracked_results(),
+        checked_writes(),
         _runtime_metadata() as metadata,
     ):
         compiled = compile_graph()
@@ -49,7 +56,7 @@ def compile_safely(
         return compiled
     if len(writes) != len(example):
         # AOTAutograd merged inputs that overlap, and its graph holds just where they did.
-        return eagerly(module, overlap.REASON)
+        return _eagerly(module, overlap.REASON)
     overlaps = overlap.overlap_check(example, {n for n, written in enumerate(writes) if written})
     takes_list = _compat.takes_list(module)
 
@@ -57,13 +64,13 @@ def compile_safely(
     def run(*args: Any) -> Any:
         given = args[0] if takes_list else args
         if overlaps((*weights, *given) if weights else given):
-            return eagerly(module, overlap.REASON)(*args)
+            return _eagerly(module, overlap.REASON)(*args)
         return compiled(*args)
 
     return run
 
 
-def eagerly(module: torch.nn.Module, reason: str) -> Callable[..., Any]:
+def _eagerly(module: torch.nn.Module, reason: str) -> Callable[..., Any]:
     """Dynamo's graph as it is, to be called as AOTAutograd's result would be."""
     LEDGER.declined("graph", f"ran eagerly: {reason}")
     if _compat.takes_list(module):

@@ -1,121 +1,111 @@
 """Writes that AOTAutograd gets wrong.
 
 It turns a write into a copy, which takes what eager refuses. Through ``expand`` it adds up changes.
+The checks see ATen ops on their way to functionalization, however the program spells them.
 """
 
 import contextlib
-import operator
-import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import _compat
+from ..._frontend import effects
 from ..._frontend.description import Description
+from . import hooks
 
-_OPERATORS = {
-    operator.setitem: "copy",
-    operator.iadd: "add",
-    operator.isub: "sub",
-    operator.imul: "mul",
-    operator.itruediv: "div",
-    operator.ifloordiv: "floor_divide",
-    operator.imod: "remainder",
-    operator.ipow: "pow",
-    operator.iand: "bitwise_and",
-    operator.ior: "bitwise_or",
-    operator.ixor: "bitwise_xor",
-}
+# An attribute of a traced view that was taken from a tensor with repeated elements.
+_FROM_REPEATS = "_dvm_from_repeats"
 
 
-def doubtful_write(module: torch.nn.Module) -> str | None:
-    """Why Dynamo's graph must run eagerly, if it or a subgraph has such a write."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
-        if (name := _written_by(node)) and (reason := _doubt(node, name)):
-            return reason
-    return None
+class MustRunEagerlyError(Exception):
+    """Ends a compile, so that nothing is cached."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason  # FX's interpreter adds to the message.
 
 
-def _written_by(node: Node) -> str | None:
-    """The name of the op whose result the node writes to its first operand."""
-    if node.target in _OPERATORS:
-        return _OPERATORS[node.target]
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    if not isinstance(name, str) or not name.endswith("_") or name.startswith("_"):
-        return None
-    tags = _tags(name)
-    return None if tags is None or torch.Tag.inplace_view in tags else name[:-1]
+def checked_writes() -> contextlib.AbstractContextManager[None]:
+    """Raises ``MustRunEagerlyError`` from the tracer."""
+    return hooks.FUNCTIONALIZE.around(_dispatch)
 
 
-def _tags(name: str) -> set[Any] | None:
-    """Of all the overloads of an ATen op."""
-    op = getattr(torch.ops.aten, name, None)
-    return op and {tag for overload in op.overloads() for tag in getattr(op, overload).tags}
+def _dispatch(
+    original: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    if effects.writes(op) and torch.Tag.inplace_view not in op.tags:
+        _check(op, args, kwargs or {})
+    result = original(mode, op, types, args, kwargs)
+    if effects.may_give_view(op) and _is_traced(args[0]) and _leads_to_repeats(args[0]):
+        for view in filter(_is_traced, tree_leaves(result)):
+            if _compat.storage_identity(view) == _compat.storage_identity(args[0]):
+                setattr(view, _FROM_REPEATS, True)
+    return result
 
 
-def _doubt(node: Node, name: str) -> str | None:
-    args: Any = map_arg(node.args, _example)
-    if not (args and _is_strided(args[0])):
-        return None
-    if any(map(_repeats_elements, _views_leading_to(node.args[0]))):
-        return "a write to an expanded tensor"
-    is_pointwise = torch.Tag.pointwise in (_tags(name) or ())
-    if is_pointwise and _narrows(name, args, map_arg(node.kwargs, _example)):
-        return f"a write of a wider kind of number to {args[0].dtype}, which eager may refuse"
-    if is_pointwise or name == "copy":
-        target = _assigned_view(*args) if node.target is operator.setitem else args[0]
-        operands = filter(_is_strided, args[1:])
-        if target is not None and any(_overlaps_in_part(target, other) for other in operands):
-            return "a write to memory that overlaps an operand, which eager may refuse"
-    return None
+def _check(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    targets = list(filter(_is_traced, tree_leaves(effects.written_values(op, args, kwargs))))
+    operands = tree_leaves((args, kwargs))
+    if any(map(_leads_to_repeats, targets)):
+        raise MustRunEagerlyError("a write to an expanded tensor")
+    if _may_narrow(op, targets, operands) and _refuses_dtypes(op, args, kwargs):
+        raise MustRunEagerlyError(f"eager refuses the dtypes of {op}")
+    if _overlap_in_part(targets, list(filter(_is_traced, operands))):
+        raise MustRunEagerlyError(
+            "a write to memory that overlaps an operand, which eager may refuse"
+        )
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
+def _is_traced(value: Any) -> bool:
+    """A subclass comes here again as the tensors inside it."""
+    return _compat.is_functional(value) and value.layout is torch.strided and not value.is_nested
 
 
-def _views_leading_to(node: Any) -> Iterator[torch.Tensor]:
-    """Its own tensor, and each that it was taken from."""
-    target = _example(node)
-    while isinstance(node, Node) and _is_strided(view := _example(node)):
-        if not _share_storage(view, target):
-            return
-        yield view
-        node = node.args[0] if node.args else None
+def _leads_to_repeats(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, _FROM_REPEATS, False) or _repeats_elements(tensor)
 
 
-def _is_strided(value: Any) -> bool:
-    return _compat.is_fake(value) and not Description.of(value).problem
-
-
-def _assigned_view(tensor: Any, index: Any, value: Any) -> torch.Tensor | None:
-    """Only where a tensor is assigned to a slice of its own memory."""
-    if not (_is_strided(value) and _share_storage(tensor, value)):
-        return None
-    parts = index if isinstance(index, tuple) else (index,)
-    if not all(isinstance(part, int | slice | types.EllipsisType) for part in parts):
-        return None
-    # A later op may have changed the example's shape in place.
-    with tensor.fake_mode, contextlib.suppress(IndexError):
-        return tensor[index]
-    return None
-
-
-def _narrows(name: str, args: Any, kwargs: Any) -> bool:
-    target = args[0]
-    if target.is_floating_point() or target.is_complex() or not hasattr(torch.Tensor, name):
+def _repeats_elements(tensor: torch.Tensor) -> bool:
+    """In the example. A stride that depends on data is taken to be a dense tensor's."""
+    sizes = [_compat.size_hint(size, unknown=2) for size in tensor.shape]
+    strides = [_compat.size_hint(stride, unknown=-1) for stride in tensor.stride()]
+    if 0 in sizes:
         return False
+    reach = 0
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size > 1 and stride >= 0:
+            if stride <= reach:
+                return True
+            reach += stride * (size - 1)
+    return False
+
+
+def _may_narrow(op: OpOverload, targets: list[torch.Tensor], operands: list[Any]) -> bool:
+    if torch.Tag.pointwise not in op.tags and not op.name().startswith("aten::_foreach_"):
+        return False
+    has_complex = any(
+        value.is_complex() if isinstance(value, torch.Tensor) else isinstance(value, complex)
+        for value in operands
+    )
+    return has_complex or not all(target.is_floating_point() for target in targets)
+
+
+def _refuses_dtypes(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
     with _compat.without_tensor_modes():
-        (first, *others), keywords = map_aggregate((args, kwargs), _for_promotion)
+        args, kwargs = tree_map(_for_promotion, (args, kwargs))
+        for argument in op._schema.arguments:
+            if argument.is_out:
+                for result in tree_leaves(kwargs[argument.name]):
+                    result.resize_(0)
         try:
-            result = getattr(first, name)(*others, **keywords)
-        except (RuntimeError, TypeError):
+            op(*args, **kwargs)
+        except RuntimeError:
             return True
-    return not torch.can_cast(result.dtype, target.dtype)
+    return False
 
 
 def _for_promotion(value: Any) -> Any:
@@ -125,38 +115,39 @@ def _for_promotion(value: Any) -> Any:
     return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), value)
 
 
-def _repeats_elements(tensor: torch.Tensor) -> bool:
-    return any(
-        _compat.statically_true(stride == 0) and _compat.statically_true(size > 1)
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+class _Span(NamedTuple):
+    """The bytes of a tensor without gaps, in the example."""
+
+    start: int
+    stop: int
+    strides: list[int]
+
+    def overlaps_in_part(self, other: "_Span") -> bool:
+        return self != other and self.start < other.stop and other.start < self.stop
 
 
-def _overlaps_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """In the example. Eager looks only at tensors without gaps."""
-    if not _share_storage(first, second):
-        return False
-    ours, theirs = _dense_span(first), _dense_span(second)
-    if not ours or not theirs:
-        return False
-    if ours == theirs:
-        return _strides(first) != _strides(second)
-    return ours.start < theirs.stop and theirs.start < ours.stop
+def _overlap_in_part(targets: list[torch.Tensor], operands: list[torch.Tensor]) -> bool:
+    """Eager looks only at tensors without gaps."""
+    spans: dict[int, list[_Span]] = {}
+    for operand in operands:
+        if span := _dense_span(operand):
+            spans.setdefault(_compat.storage_identity(operand), []).append(span)
+    for target in targets:
+        ours = _dense_span(target)
+        if ours and any(map(ours.overlaps_in_part, spans[_compat.storage_identity(target)])):
+            return True
+    return False
 
 
-def _share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return _compat.storage_identity(first) == _compat.storage_identity(second)
-
-
-def _dense_span(tensor: torch.Tensor) -> range | None:
-    """In bytes."""
-    description = Description.of(tensor)
-    if not description.is_dense:
+def _dense_span(tensor: torch.Tensor) -> _Span | None:
+    shape = tuple(_compat.size_hint(size, unknown=0) for size in tensor.shape)
+    strides = tuple(map(_compat.size_hint, tensor.stride()))
+    description = Description(shape, strides, tensor.dtype, tensor.device)
+    start = _compat.size_hint(tensor.storage_offset(), unknown=-1)
+    if start < 0 or description.is_empty or not description.is_dense:
         return None
-    start = _compat.size_hint(tensor.storage_offset())
-    return range(start * tensor.itemsize, (start + description.elements) * tensor.itemsize)
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    sizes, strides = (map(_compat.size_hint, side) for side in (tensor.shape, tensor.stride()))
-    return [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    return _Span(
+        start * tensor.itemsize,
+        (start + description.elements) * tensor.itemsize,
+        [stride for size, stride in zip(shape, strides, strict=True) if size > 1],
+    )

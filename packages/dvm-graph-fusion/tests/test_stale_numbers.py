@@ -39,6 +39,20 @@ def test_a_float_that_changes(name, route):
     assert fused_ops()
 
 
+@pytest.mark.parametrize("route", ALL_ROUTES)
+@pytest.mark.parametrize("values", [(0.0, -0.0, 0.0), (0.5, 0.0, -0.0)], ids=["constant", "symbol"])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, pair: 1 / (x * pair[1]), lambda x, pair: x / torch.full_like(x, pair[1])],
+    ids=["operand", "baked in"],
+)
+def test_a_zero_that_changes_its_sign(function, values, route):
+    x, run = torch.tensor([1.0, -2.0]), compiled(function, route)
+    for value in values:
+        assert_same(run(x, (1, value)), function(x, (1, value)))
+    assert fused_ops()
+
+
 NOT_QUITE_NUMBERS = {
     "float64 tensor": lambda n: torch.tensor(n / 10, dtype=torch.float64),
     "NumPy float": lambda n: np.float64(n / 10),

@@ -112,6 +112,38 @@ def guard_input(symbol: Any, source: Any) -> None:
     shape_env.tracked_fakes.append(tracked(make(symbol, hint=None), source, None))
 
 
+def source_reader() -> Callable[[Any], Any] | None:
+    """Gives a source's value in the frame that Dynamo is compiling, if there is one."""
+    tracer = getattr(require("torch._dynamo.symbolic_convert", "tls"), "current_tx", None)
+    if tracer is None or require("torch._guards", "TracingContext").try_get() is None:
+        return None
+    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+    helpers = dict(require("torch._dynamo.guards", "_get_closure_vars")())
+    known: dict[Any, Any] = {}
+    return lambda source: source.get_value(scope, helpers, known)
+
+
+def guarded_constants() -> list[Any]:
+    """The sources of the values that Dynamo compares with ``==`` at each call."""
+    builder = require("torch._dynamo.guards", "GuardBuilder")
+    guards = require("torch._guards", "TracingContext").get().guards_context.dynamo_guards
+    kinds = builder.CONSTANT_MATCH, builder.EQUALS_MATCH
+    return [guard.originating_source for guard in guards if guard.inner_create_fn() in kinds]
+
+
+def guarded_float_sources() -> list[Any]:
+    """Those of the floats that were traced as symbols, and whose values tracing has looked at."""
+    if not (shape_env := _shape_env()):
+        return []
+    guarded = {symbol for symbol in guarded_symbols() if not symbol.is_integer}
+    return [found[0] for symbol, found in shape_env.var_to_sources.items() if symbol in guarded]
+
+
+def guard_equality(source: Any) -> None:
+    equals = require("torch._dynamo.guards", "GuardBuilder").EQUALS_MATCH
+    require("torch._dynamo.guards", "install_guard")(source.make_guard(equals))
+
+
 def takes_list(module: torch.nn.Module) -> bool:
     """Whether it wraps a graph whose inputs were nested. Compiled, it takes them in one list."""
     return isinstance(module, require("torch._dynamo.utils", "GmWrapper"))

@@ -15,6 +15,7 @@ from . import hooks
 from .numbers import current_numbers
 from .saved import tracked_results
 from .writes import MustRunEagerlyError, checked_writes
+from .zeros import guard_signs_of_zeros
 
 
 def compile_safely(
@@ -22,9 +23,11 @@ def compile_safely(
 ) -> Any:
     """``compile_graph`` takes Dynamo's ``module`` through AOTAutograd."""
     try:
-        return _compile(compile_graph, module, inputs)
+        compiled = _compile(compile_graph, module, inputs)
     except MustRunEagerlyError as error:
-        return _eagerly(module, error.reason)
+        compiled = _eagerly(module, error.reason)
+    guard_signs_of_zeros()
+    return compiled
 
 
 def _compile(

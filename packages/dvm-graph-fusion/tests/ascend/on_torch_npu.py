@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dvm_graph_fusion._ir.dtypes import INT64
 from dvm_graph_fusion._npu_check import check
 from dvm_graph_fusion._npu_check.cases import CASES, MODELS
 from dvm_graph_fusion._targets.ascend import toolkit
@@ -66,6 +67,7 @@ INSTRUCTIONS = {
     "sum_of_columns": r"AtomicCum\.{}.*red_op\(0\)",
     "amax": r"MaxX\.{}",
     "amin": r"MinX\.{}",
+    "std": r"SumX\.{0}(?s:.*)Sqrt\.{0}",
     "softmax": r"MaxX\.{0}(?s:.*)Exp\.{0}",
     **{
         f"mm_{'nt'[a]}{'nt'[b]}": rf"MatMul.*trans_a\({a}\), trans_b\({b}\)(?s:.*)Maximums"
@@ -149,7 +151,7 @@ def test_every_op_and_dtype_gets_its_instruction():
                 covered |= {(v.op, values[v.args[-1]].dtype) for v in values if v.args}
     assert not missing, "\n".join(missing)
     rules = {(name, dtype) for name, op in (NATIVE | COMPOSED).items() for dtype in op.dtypes}
-    assert {rule for rule in rules if not IS_950 or "int64" not in rule} <= covered
+    assert {rule for rule in rules if not IS_950 or INT64 not in rule} <= covered
     assert_nothing_fell_back()
 
 
@@ -179,7 +181,11 @@ def test_a_linear_layer_and_what_follows_are_one_launch():
         (lambda x, n: n < x, r"CompareS\.fp32.* 2\.5.*\(Greater\)"),
         (lambda x, n: torch.where(x > 0, x, n), r"BroadcastS.*1075838976"),
         (lambda x, n: x.int() + x.shape[0], r"Adds\.int32.* 6\n"),
-        (lambda x, n: torch.where(x > 0, x.int(), x.shape[0]), r"BroadcastS.* 6\n"),
+        # As an operand of where, a size stays with PyTorch, which refuses one beyond int32.
+        (
+            lambda x, n: x.int().where(x > 0, torch.zeros_like(x.int()) + x.shape[0]),
+            r"BroadcastS.* 6\n",
+        ),
         (lambda x, n: x.half().float(), r"CastFP32\.fp16(?s:.*)CastFP16\.fp32"),
         (lambda x, n: x.int().float(), r"CastFP32\.int32(?s:.*)CastS32\.fp32"),
     ],

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..._ir.builder import Term
-from ..._ir.dtypes import DType, dtype_named
+from ..._ir.dtypes import DType
 from ..._ir.errors import DeclinedError
 from ..call import Call
 from .operands import Takes
@@ -18,7 +18,8 @@ _DTYPE_NUMBERS = {3: "int32", 4: "int64", 5: "float16", 6: "float32", 11: "bool"
 
 
 def _check_plain(named: Any, actual: DType) -> None:
-    if named is not None and dtype_named(_DTYPE_NUMBERS.get(named, named)) is not actual:
+    name = str(_DTYPE_NUMBERS.get(named, named)).removeprefix("torch.")
+    if named is not None and name != actual.name:
         raise DeclinedError("a cast that reads or writes its bits as another dtype")
 
 

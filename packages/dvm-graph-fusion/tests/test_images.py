@@ -144,6 +144,13 @@ def test_other_max_pooling_stays_with_pytorch(pool, dynamic, reason):
     assert fused.declined == [("aten.max_pool2d_with_indices.default", reason)]
 
 
+def test_the_cpu_pools_integers():
+    x = torch.randint(-(2**40), 2**40, (2, 3, 10, 12))
+    fused = Fused(lambda x: -F.max_pool2d(x, 3, 2, 1), x)
+    assert fused.left == []
+    assert torch.equal(fused(x), -F.max_pool2d(x, 3, 2, 1))
+
+
 def test_what_is_pooled_is_computed_once():
     x = sample((2, 3, 10, 12))
     pooled = torch.compile(lambda x: F.max_pool2d(x.exp(), 3, 2, 1) + 1, backend="dvm")

@@ -49,6 +49,7 @@ class EagerKernels:
     """A zero that meets a bound of zero keeps its own sign."""
     mixes_norms: bool = True
     """LayerNorm and GroupNorm take a 16-bit input with float32 parameters."""
+    pools_integers: bool = False
     has_matmul: bool = False
     """``@`` has a kernel of its own, so it is not traced into mm or bmm."""
 

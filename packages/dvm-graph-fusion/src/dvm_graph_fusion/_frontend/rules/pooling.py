@@ -10,7 +10,7 @@ from torch.fx import Node
 from ..._ir.builder import Term
 from ..._ir.errors import DeclinedError
 from ..call import Call
-from .operands import Takes
+from .operands import RefusedError, Takes
 from .registry import Role, rule
 
 MAX_WINDOW = 9
@@ -25,7 +25,7 @@ class Span(NamedTuple):
     """The positions that the first of them reads."""
 
 
-@rule("max_pool2d_with_indices.default", role=Role.STENCIL, takes=Takes.FLOATS)
+@rule("max_pool2d_with_indices.default", role=Role.STENCIL, takes=Takes.NUMBERS)
 def max_pool(
     call: Call,
     x: Node,
@@ -35,6 +35,8 @@ def max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> tuple[Term, None]:
+    if not (call.dtype.is_floating or call.target.eager.pools_integers):
+        raise RefusedError("an operand that is not a float")
     if call.results[1] is not None:
         raise DeclinedError("its indices are used")
     image = call.builder.tensor_argument(x)

@@ -9,7 +9,9 @@ from .tiling import tile_for_cpu
 
 
 class CpuTarget(Target):
-    eager = EagerKernels(rounds_numbers=True, varies_in_float64=True, clamp_keeps_zeros=True)
+    eager = EagerKernels(
+        rounds_numbers=True, varies_in_float64=True, clamp_keeps_zeros=True, pools_integers=True
+    )
     has_plain_strides = True
 
     def check_available(self) -> None:

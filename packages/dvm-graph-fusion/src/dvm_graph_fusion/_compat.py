@@ -73,14 +73,19 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def _tracing_context() -> Any:
+    """None outside a compile."""
+    return require("torch._guards", "TracingContext").try_get()
+
+
 def _shape_env() -> Any:
-    context = require("torch._guards", "TracingContext").try_get()
+    context = _tracing_context()
     return context and context.fake_mode and context.fake_mode.shape_env
 
 
 def belongs_to_compiled_graph(value: Any) -> bool:
     """Whether it is a fake tensor of the graph that is being compiled."""
-    context = require("torch._guards", "TracingContext").try_get()
+    context = _tracing_context()
     return is_fake(value) and context is not None and value.fake_mode is context.fake_mode
 
 
@@ -115,7 +120,7 @@ def guard_input(symbol: Any, source: Any) -> None:
 def source_reader() -> Callable[[Any], Any] | None:
     """Gives a source's value in the frame that Dynamo is compiling, if there is one."""
     tracer = getattr(require("torch._dynamo.symbolic_convert", "tls"), "current_tx", None)
-    if tracer is None or require("torch._guards", "TracingContext").try_get() is None:
+    if tracer is None or _tracing_context() is None:
         return None
     scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
     helpers = dict(require("torch._dynamo.guards", "_get_closure_vars")())
@@ -126,7 +131,7 @@ def source_reader() -> Callable[[Any], Any] | None:
 def guarded_constants() -> list[Any]:
     """The sources of the values that Dynamo compares with ``==`` at each call."""
     builder = require("torch._dynamo.guards", "GuardBuilder")
-    guards = require("torch._guards", "TracingContext").get().guards_context.dynamo_guards
+    guards = _tracing_context().guards_context.dynamo_guards
     kinds = builder.CONSTANT_MATCH, builder.EQUALS_MATCH
     return [guard.originating_source for guard in guards if guard.inner_create_fn() in kinds]
 

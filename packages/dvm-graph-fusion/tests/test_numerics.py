@@ -183,6 +183,8 @@ REFUSED = {
 @pytest.mark.parametrize("route", ALL_ROUTES)
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_eager_refuses_is_refused(name, route, device):
+    if (name, device) == ("a shifted list", "cuda"):
+        pytest.skip("eager's CUDA kernel for lists does not look for overlaps")
     x = torch.ones(4, 4, device=device)
     for function in (REFUSED[name], compiled(REFUSED[name], route)):
         with pytest.raises(RuntimeError):

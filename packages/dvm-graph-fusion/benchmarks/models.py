@@ -1,7 +1,6 @@
 """Whole models: the first call with empty and with warm caches, the step, and peak memory."""
 
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,9 @@ from harness import (
     float_dtype,
     heat,
     interleaved,
+    peak_bytes,
     ratios,
+    release,
     seconds,
     with_backend,
 )
@@ -29,16 +30,22 @@ CASES = (
 )
 COMPILERS = ("aot_eager", "inductor", "dvm")
 DECODE_STEPS = 16
+CLASSES = 100
 
 
-def build(name: str, task: str, device: str) -> tuple[torch.nn.Module, torch.Tensor]:
-    """A model with random weights, and its input. Those for the CPU are smaller."""
+def build(
+    name: str, task: str, device: str, head: bool = False
+) -> tuple[torch.nn.Module, torch.Tensor]:
+    """A model with random weights, and its input. Those for the CPU are smaller.
+
+    With its ``head``, it predicts words or classes, and the large Llama is Llama 3.2 1B.
+    """
     import transformers as hf
 
     large = device == "cuda"
     if name == "Llama":
         width, inner, layers, heads, groups = (
-            (2048, 5632, 16, 32, 8) if large else (576, 1536, 8, 9, 3)
+            (2048, 8192 if head else 5632, 16, 32, 8) if large else (576, 1536, 8, 9, 3)
         )
         config: Any = hf.LlamaConfig(
             hidden_size=width,
@@ -46,23 +53,33 @@ def build(name: str, task: str, device: str) -> tuple[torch.nn.Module, torch.Ten
             num_hidden_layers=layers,
             num_attention_heads=heads,
             num_key_value_heads=groups,
+            vocab_size=128256 if large and head else 32000,
+            tie_word_embeddings=head,
         )
         shape = {"inference": (8, 1024), "training": (2, 1024), "decode": (1, 128)}[task]
         small = (1, 32) if task == "decode" else (2, 128)
-        return hf.LlamaModel(config), torch.randint(1000, shape if large else small)
+        model = hf.LlamaForCausalLM(config) if head else hf.LlamaModel(config)
+        return model, torch.randint(1000, shape if large else small)
     layers = 12 if large else 4
     if name == "GPT-2":
         config = hf.GPT2Config(n_layer=layers)
-        return hf.GPT2Model(config), torch.randint(1000, (8, 1024) if large else (2, 128))
+        model = hf.GPT2LMHeadModel(config) if head else hf.GPT2Model(config)
+        return model, torch.randint(1000, (8, 1024) if large else (2, 128))
     if name == "BERT":
-        model = hf.BertModel(hf.BertConfig(num_hidden_layers=layers), add_pooling_layer=False)
+        config = hf.BertConfig(num_hidden_layers=layers, num_labels=CLASSES)
+        bare = functools.partial(hf.BertModel, add_pooling_layer=False)
+        model = hf.BertForSequenceClassification(config) if head else bare(config)
         return model, torch.randint(1000, (32, 512) if large else (4, 128))
     images = torch.randn(64 if large else 2, 3, 224, 224, dtype=float_dtype(device))
     if name == "ViT":
-        return hf.ViTModel(hf.ViTConfig(num_hidden_layers=layers), add_pooling_layer=False), images
+        config = hf.ViTConfig(num_hidden_layers=layers, num_labels=CLASSES)
+        bare = functools.partial(hf.ViTModel, add_pooling_layer=False)
+        return hf.ViTForImageClassification(config) if head else bare(config), images
     widths = [64, 128, 256, 512]
-    config = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=widths)
-    return hf.ResNetModel(config), images
+    config = hf.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=widths, num_labels=CLASSES
+    )
+    return hf.ResNetForImageClassification(config) if head else hf.ResNetModel(config), images
 
 
 class Bench:
@@ -113,7 +130,7 @@ class Bench:
         heat(functools.partial(self.step, "dvm"))
         self.release()
 
-    def check(self, backend: str) -> None:
+    def check(self, backend: str) -> float:
         actual, expected = self.step(backend), self.step("eager")
         if self.device == "cpu":
             return check(f"{self.case} with {backend}", actual, expected, self.device)
@@ -132,20 +149,11 @@ class Bench:
         )
 
     def peak_bytes(self) -> int:
-        gc.collect()  # Compiling and checking leave tensors in reference cycles.
-        if self.device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            self.step(self.backend)
-            return torch.cuda.max_memory_allocated()
-        with torch.profiler.profile(profile_memory=True) as profile:
-            self.step(self.backend)
-        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        return max(itertools.accumulate(changes)) + sum(p.nbytes for p in self.model.parameters())
+        step = functools.partial(self.step, self.backend)
+        return peak_bytes(step, self.device, self.model.parameters())
 
     def release(self) -> None:
-        if self.device == "cuda":
-            torch.cuda.empty_cache()
+        release(self.device)
 
 
 def run(device: str, cases: Sequence[str], jobs: int, cache: Path) -> Iterator[Row]:

@@ -1,25 +1,50 @@
-"""Runs eager, aot_eager, Inductor and dvm side by side, and writes a table, JSON and a plot."""
+"""Runs dvm and fuse beside eager and the stock compilers, and writes a table, JSON and a plot."""
 
 import argparse
+import functools
 import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import fuse_generate
+import fuse_models
+import fuse_shapes
 import models
 import overheads
 import single_kernels
 import torch
-from harness import hardware, table
+from harness import FAILURES, Row, attempt, hardware, table
 
 SUITES: dict[str, tuple[Any, Any]] = {
     "kernels": (single_kernels.run, single_kernels.KERNELS),
     "models": (models.run, models.CASES),
     "overheads": (overheads.run, ["overheads"]),
+    "fuse": (fuse_models.run, fuse_models.CASES),
+    "generate": (fuse_generate.run, fuse_generate.CASES),
+    "shapes": (fuse_shapes.run, fuse_shapes.CASES),
 }
-RATIOS = ("speed vs Inductor", "interpreter vs Inductor", "times sooner", "memory vs Inductor")
+WAITS = ("sooner than Inductor", "sooner than regional")
+RATIOS = (
+    *WAITS,
+    "speed vs eager",
+    "speed vs Inductor",
+    "speed vs regional",
+    "interpreter vs Inductor",
+    "times sooner",
+    "memory vs Inductor",
+)
+
+
+def means(rows: Sequence[Row], ratios: Sequence[str], label: str = "") -> Iterator[str]:
+    for ratio in ratios:
+        if values := [row[ratio] for row in rows if ratio in row]:
+            mean, name = statistics.geometric_mean(values), ratio[0].upper() + ratio[1:]
+            spread = f"from {min(values):.2f} to {max(values):.2f}"
+            yield f"{name}{label}: geometric mean {mean:.2f}, {spread}."
 
 
 def report(results: dict[str, Any]) -> str:
@@ -27,11 +52,19 @@ def report(results: dict[str, Any]) -> str:
     for suite in filter(results.get, SUITES):
         rows = results[suite]
         sections += [f"## {suite.capitalize()}", table(rows)]
-        for ratio in filter(rows[0].__contains__, RATIOS):
-            values = [row[ratio] for row in rows]
-            mean, name = statistics.geometric_mean(values), ratio[0].upper() + ratio[1:]
-            spread = f"from {min(values):.2f} to {max(values):.2f}"
-            sections.append(f"{name}: geometric mean {mean:.2f}, {spread}.")
+        if suite != "fuse":
+            sections += means(rows, RATIOS)
+            continue
+        sections += means(rows, WAITS)
+        for task in ("inference", "training"):
+            sections += means([row for row in rows if task in row["model"]], RATIOS, f", {task}")
+        if results["jobs"] > 1 and results["peers"]:
+            jobs = results["jobs"]
+            sections.append(
+                f"Up to {jobs} cases compiled at once, which lengthens the peers' waits."
+            )
+    if results.get("failures"):
+        sections.append(f"Failed: {'; '.join(results['failures'])}.")
     return "\n\n".join(sections) + "\n"
 
 
@@ -64,24 +97,50 @@ def main() -> None:
         "--only", nargs="+", default=[""], help="cases whose names contain one of these"
     )
     parser.add_argument("--jobs", type=int, default=1, help="cases that compile at the same time")
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=fuse_models.PEERS,
+        help="the compilers beside fuse; by default both on a GPU, and inductor on the CPU",
+    )
+    parser.add_argument(
+        "--no-peers", dest="peers", action="store_const", const=[], help="only fuse and eager"
+    )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    peers = options.peers
+    if peers is None:
+        peers = list(fuse_models.PEERS) if device == "cuda" else ["inductor"]
 
     options.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"hardware": hardware(device), "jobs": options.jobs}
-    for suite in options.suites:
+    results |= {"peers": peers, "failures": FAILURES}
+
+    def save() -> None:
+        (options.out / f"{device}.json").write_text(json.dumps(results, indent=1) + "\n")
+
+    def measure(suite: str, cache: Path) -> None:
         run, cases = SUITES[suite]
+        run = functools.partial(run, peers=peers) if suite == "fuse" else run
         chosen = [case for case in cases if any(part in case for part in options.only)]
+        columns = None
+        for row in run(device, chosen, options.jobs, cache) if chosen else ():
+            header, _, line = table([row]).splitlines()
+            print(*[header] * (header != columns), line, sep="\n", file=sys.stderr, flush=True)
+            columns = header
+            results.setdefault(suite, []).append(row)
+            save()
+
+    for suite in options.suites:
         with tempfile.TemporaryDirectory() as cache:
-            for row in run(device, chosen, options.jobs, Path(cache)) if chosen else ():
-                print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)
-                results.setdefault(suite, []).append(row)
-                (options.out / f"{device}.json").write_text(json.dumps(results, indent=1) + "\n")
+            attempt(f"the suite {suite}", measure, suite, Path(cache))
+    save()
     (options.out / f"{device}.md").write_text(report(results))
     print(report(results))
     if "models" in results:
         plot(results, options.out / f"{device}.png")
+    sys.exit(bool(FAILURES))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs a pretrained model on real text through eager, Inductor and dvm, each with empty caches."""
+"""A pretrained model writes text, eagerly and after dvm.fuse(model), each with empty caches."""
 
 import argparse
 import importlib.util
@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 
-TEXT = (
-    "A compiler that makes people wait half a minute before the first result is a compiler that "
-    "they turn off. This one writes no machine code at all. It describes each fused region as a "
-    "few instructions over tiles, and an interpreter that was built ahead of time runs them. When "
-    "the shape of the input changes, it only has to work out new tiles, which takes less than a"
-)
-BACKENDS = ("eager", "dvm", "inductor")
-STEPS = 20
+import dvm_graph_fusion as dvm
+
+TEXT = "Explain in a few sentences why the sky is blue."
+WAYS = {
+    "eager": "eager, default cache",
+    "static": "eager, static cache",
+    "dvm": "dvm.fuse, static cache",
+    "inductor": "Inductor, static cache",
+}
+LATER_REPLIES = 3
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -29,32 +31,54 @@ def load(name: str) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Plain greedy decoding, whatever the model's authors chose.
+    ends = model.generation_config.eos_token_id
+    model.generation_config = transformers.GenerationConfig(do_sample=False, eos_token_id=ends)
     return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
-@torch.no_grad()
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """A chat model is asked the text; any other continues it."""
+    if not tokenizer.chat_template:
+        return tokenizer(text).input_ids
+    chat = [{"role": "user", "content": text}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+
+
 def measure(options: argparse.Namespace) -> None:
     """Runs in a process of its own, so that no backend finds another's work done."""
     model, tokenizer = load(options.model)
     model.to(options.device)
-    ids = tokenizer(options.text, return_tensors="pt").input_ids.to(options.device)
+    ids = torch.tensor([encode(tokenizer, options.text)], device=options.device)
+    settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": options.tokens}
+    if options.backend != "eager":
+        settings["cache_implementation"] = "static"
+    if options.backend == "static":
+        settings["disable_compile"] = True
+    replies = []
 
-    def forward() -> torch.Tensor:
-        return model(ids, use_cache=False).logits
-
-    def timed(function: Any) -> float:
+    def reply() -> float:
         start = time.perf_counter()
-        function()
-        if options.device == "cuda":
-            torch.cuda.synchronize()
+        replies.append(model.generate(ids, **settings)[0, ids.shape[1] :].tolist())
         return time.perf_counter() - start
 
-    run = forward
-    if options.backend != "eager":
-        forward()  # loads the libraries that every backend needs
-        run = torch.compile(forward, backend=options.backend)
-    first, step = timed(run), statistics.median(timed(run) for _ in range(STEPS))
-    torch.save((first, step, run().cpu()), options.result)
+    start = time.perf_counter()
+    if options.backend == "dvm":
+        dvm.fuse(model)
+    elif options.backend == "inductor" and options.device == "cpu":
+        model.compile()  # On a GPU, generate() compiles by itself.
+    reply()
+    first = time.perf_counter() - start
+    token = statistics.median(reply() / len(replies[-1]) for _ in range(LATER_REPLIES))
+    torch.save((first, token, replies), options.result)
+
+
+@torch.no_grad()
+def agrees(model: Any, prompt: list[int], reply: list[int]) -> bool:
+    """Rounding can break a tie either way, so eager must rate each token about best."""
+    logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, -len(reply) :]
+    gaps = logits.amax(1) - logits[range(len(reply)), reply]
+    return bool(gaps.max() <= 1e-4 * logits.abs().max())
 
 
 def measure_apart(backend: str, folder: Path) -> Any:
@@ -75,8 +99,12 @@ def measure_apart(backend: str, folder: Path) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model")
-    parser.add_argument("--text", default=TEXT)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal language model"
+    )
+    parser.add_argument("--text", default=TEXT, help="the prompt")
+    parser.add_argument("--tokens", type=int, default=64, help="the longest reply")
+    parser.add_argument("--inductor", action="store_true", help="Inductor too: a minute or more")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
@@ -88,34 +116,43 @@ def main() -> None:
         return
     if importlib.util.find_spec("transformers") is None:
         sys.exit("The demo needs transformers: pip install transformers")
+    if options.tokens < 1:
+        sys.exit("--tokens must be at least 1.")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("There is no CUDA device here.")
 
-    print(f"[1/4] Fetching {options.model}", flush=True)
+    backends = [backend for backend in WAYS if backend != "inductor" or options.inductor]
+    stages = len(backends) + 1
+    print(f"[1/{stages}] Fetching {options.model}", flush=True)
     try:
         model, tokenizer = load(options.model)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {str(error).splitlines()[0]}")
-    tokens = len(tokenizer(options.text).input_ids)
-    limit = getattr(model.config, "max_position_embeddings", tokens)
-    if not 0 < tokens <= limit:
-        sys.exit(f"The text has {tokens} tokens; this model takes 1 to {limit}.")
-    del model
+    prompt = encode(tokenizer, options.text) if options.text else []
+    limit = getattr(model.config, "max_position_embeddings", sys.maxsize) - options.tokens
+    if not 0 < len(prompt) <= limit:
+        sys.exit(
+            f"The text has {len(prompt)} tokens; before a reply of {options.tokens}, "
+            f"this model takes 1 to {max(limit, 0)}."
+        )
 
     results = {}
-    for number, backend in enumerate(BACKENDS, 2):
-        print(f"[{number}/4] Running {backend} on {tokens} tokens, on {options.device}", flush=True)
+    for number, backend in enumerate(backends, 2):
+        print(f"[{number}/{stages}] Running {WAYS[backend]}, on {options.device}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             if result := measure_apart(backend, Path(folder)):
                 results[backend] = result
 
-    expected = results["eager"][2]
-    print(f"\n{'':10}{'first call':>12}{'step':>12}{'largest error':>16}  next token")
-    for backend, (first, step, logits) in results.items():
-        error, token = (logits - expected).abs().max(), tokenizer.decode(logits[0, -1].argmax())
-        print(f"{backend:10}{first:10.2f} s{step * 1e3:9.1f} ms{error:16.1e}  {token!r}")
-    for backend, (_, _, logits) in results.items():
-        if not (logits - expected).abs().max() <= 1e-5 * expected.abs().max():
+    written = tokenizer.decode(results["dvm"][2][-1], skip_special_tokens=True)
+    print(f"\n> {options.text}\n{written}")
+    print(f"\n{'':24}{'first reply':>12}{'a token, later':>17}{'speed vs eager':>17}")
+    for backend, (first, token, _) in results.items():
+        speed = results["eager"][1] / token
+        print(f"{WAYS[backend]:24}{first:10.2f} s{token * 1e3:14.1f} ms{speed:17.2f}")
+    for backend, (_, _, replies) in results.items():
+        if not all(agrees(model, prompt, list(reply)) for reply in set(map(tuple, replies))):
             sys.exit(f"\n{backend} disagrees with eager.")
-    print("\nThe outputs agree.")
+    print("\nThe tokens agree, up to rounding.")
 
 
 if __name__ == "__main__":

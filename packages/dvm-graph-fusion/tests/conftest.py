@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-    _report.clear()
+    _report.report(clear=True)
     region_for.cache_clear()
 
 

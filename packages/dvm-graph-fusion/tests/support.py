@@ -7,13 +7,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import dvm_graph_fusion as dvm
-from dvm_graph_fusion._frontend.effects import op_name
+from dvm_graph_fusion._frontend.effects import op_name, writes
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES, Role
 from dvm_graph_fusion._ir import dtypes
 from dvm_graph_fusion._ir.reference import torch_dtype
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
-from dvm_graph_fusion._routes.fuse.recorder import remove_simple_mutations
 from dvm_graph_fusion._routes.switch import checked_options
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -32,7 +31,7 @@ class Fused:
             self.module = make_fx(function, tracing_mode=mode)(*args)
         graph = self.module.graph
         if functional:  # as AOTAutograd would: some composite ops work in place on a temporary
-            assert not remove_simple_mutations(graph)
+            _make_functional(graph)
         self.programs, self.declined, _ = fuse_graph(
             graph, checked_options(options), add_region_call, True
         )
@@ -59,6 +58,14 @@ class Fused:
     def launches(self):
         """The kernels of the last call. A region that fell back to the reference has no plan."""
         return [launch for r in self.regions for launch in r._machine.last_plan.launches]
+
+
+def _make_functional(graph):
+    for node in graph.nodes:
+        if writes(node.target):
+            assert len(node.args[0].users) == 1 and node.args[0].op != "placeholder"
+            _, name, overload = op_name(node).split(".")
+            node.target = getattr(getattr(torch.ops.aten, name.removesuffix("_")), overload)
 
 
 def assert_same(actual, expected, **tolerances):

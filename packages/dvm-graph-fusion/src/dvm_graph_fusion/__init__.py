@@ -1,10 +1,10 @@
 """Fused PyTorch kernels with no compile wait, on bytecode machines.
 
-Use ``torch.compile(backend="dvm")``, ``enable()`` inside Inductor, or the ``fuse`` decorator.
+Use ``fuse(model)``, ``torch.compile(backend="dvm")``, or ``enable()`` inside Inductor.
 """
 
 from ._report import report
-from ._routes.fuse.function import fuse
+from ._routes.fuse.entry import fuse, unfuse
 from ._routes.switch import DvmGraphFusionPatch, disable, enable, is_enabled
 
-__all__ = ["DvmGraphFusionPatch", "disable", "enable", "fuse", "is_enabled", "report"]
+__all__ = ["DvmGraphFusionPatch", "disable", "enable", "fuse", "is_enabled", "report", "unfuse"]

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,8 +52,7 @@ def is_functional(value: Any) -> bool:
 
 
 def is_plain_tensor(tensor: Any) -> bool:
-    fake = require("torch._subclasses.fake_tensor", "FakeTensor")
-    return type(tensor) in (fake, torch.Tensor, torch.nn.Parameter)
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_fake(tensor)
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -186,20 +185,145 @@ def is_transforming() -> bool:
     )
 
 
-def eager_state(device_types: Iterable[str]) -> tuple[Any, ...]:
-    """The global settings that change which ops a function runs."""
-    state = (torch.is_grad_enabled(), torch.get_default_dtype())
-    if torch._C._len_torch_function_stack():
-        state += (torch.get_default_device(),)  # type: ignore[assignment]
-    if not torch._C._is_any_autocast_enabled():
-        return state
-    devices = [device for device in device_types if _autocasts(device)]
-    return *state, *((device, torch.get_autocast_dtype(device)) for device in devices)
+def what_watches_ops() -> str | None:
+    """Anything in this thread that would notice if other ops ran than eager's."""
+    if is_transforming():
+        return "a dispatch mode, a tracer or torch.func is on"
+    if torch._C._len_torch_function_stack() and default_device_of_mode() is None:
+        return "a torch function mode is on"
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "hooks on saved tensors are on, as under checkpointing"
+    if torch._C.is_anomaly_enabled():
+        return "anomaly mode is on"
+    if torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        return "torch.compile is on"
+    if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
+        return "a CUDA graph is being captured"
+    return None
 
 
-def _autocasts(device_type: str) -> bool:
-    is_known = device_type in torch._C._autocast_supported_devices() or hasattr(torch, device_type)
-    return is_known and torch.is_autocast_enabled(device_type)
+def default_device_of_mode() -> torch.device | None:
+    """If the only function mode is that of ``torch.device`` or ``set_default_device``."""
+    if torch._C._len_torch_function_stack() != 1:
+        return None
+    mode = FUNCTION_MODES.top()
+    return mode.device if type(mode).__module__ == "torch.utils._device" else None
+
+
+class ModeStack(NamedTuple):
+    """Entering a mode the public way sets flags that every thread sees, and imports Dynamo."""
+
+    push: Callable[[Any], None]
+    pop: Callable[[], Any]
+    size: Callable[[], int]
+    at: Callable[[int], Any]
+
+    def top(self) -> Any:
+        return self.at(self.size() - 1) if self.size() else None
+
+
+FUNCTION_MODES = ModeStack(
+    torch._C._push_on_torch_function_stack,
+    torch._C._pop_torch_function_stack,
+    torch._C._len_torch_function_stack,
+    torch._C._get_function_stack_at,
+)
+DISPATCH_MODES = ModeStack(
+    torch._C._push_on_torch_dispatch_stack,
+    functools.partial(torch._C._pop_torch_dispatch_stack, None),
+    torch._C._len_torch_dispatch_stack,
+    torch._C._get_dispatch_stack_at,
+)
+
+
+def arrives_whole(op: Any, args: Any) -> bool:
+    """Whether it is a composite op, which autograd's layer would have taken apart."""
+    kernels = _own_kernels(op)
+    if kernels is None:
+        return False
+    tensor = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+    return tensor is None or torch._C._dispatch_key_for_device(tensor.device.type) not in kernels
+
+
+@functools.cache
+def _own_kernels(op: Any) -> list[str] | None:
+    """The devices on which a composite op is not; or None for any other op."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not torch._C._dispatch_has_kernel(op.name()) or not has_kernel("CompositeImplicitAutograd"):
+        return None
+    return [key for key in ("CPU", "CUDA", "Meta", "PrivateUse1") if has_kernel(key)]
+
+
+def run_parts(op: Any, mode: Any, args: Any, kwargs: Any) -> Any:
+    """From a dispatch mode's handler: runs a composite op so that the mode sees its parts."""
+    with torch._C._RestorePythonTLSSnapshot():
+        DISPATCH_MODES.push(mode)
+        try:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            DISPATCH_MODES.pop()
+
+
+def tensor_check(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether tensors have the examples' types, dispatch keys, layouts and ``requires_grad``."""
+    guards = require("torch", "_C._dynamo.guards.TensorGuards")
+    return guards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not has_plain_memory(tensor):
+        return False
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(one, other)
+
+
+def operation_namespaces() -> list[Any]:
+    """All their functions go through ``__torch_function__``."""
+    return [torch._C._VariableFunctions, *(getattr(torch._C, n) for n in ("_nn", "_fft", "_linalg", "_special"))]
+
+
+def operator_types() -> tuple[type, ...]:
+    return torch._ops.OpOverload, torch._ops.OpOverloadPacket, type(torch._C._VariableFunctions)
+
+
+def tensor_classes() -> tuple[type, ...]:
+    return torch._C.TensorBase, torch._C._TensorMeta, torch._C._FunctionBase
+
+
+def float32_precision_getter(op: str) -> Callable[[], str]:
+    return functools.partial(torch._C._get_fp32_precision_getter, "cuda", op)
+
+
+def has_autocast(device_type: str) -> bool:
+    return device_type in torch._C._autocast_supported_devices() or hasattr(torch, device_type)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    is_on = torch._C._is_any_autocast_enabled()
+    return torch._C._DisableAutocast() if is_on else contextlib.nullcontext()
+
+
+def saving_through(pack: Callable[[torch.Tensor], Any]) -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved)
+
+
+def gradients(outputs: Any, inputs: Any, tangents: Any) -> tuple[torch.Tensor | None, ...]:
+    """``torch.autograd.grad``, whose checks of the tangents import sympy."""
+    run = torch.autograd.Variable._execution_engine.run_backward
+    return run(tuple(outputs), tuple(tangents), False, False, tuple(inputs), True, False)
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager[Any]:
+    return torch._C._profiler._RecordFunctionFast(name)
 
 
 @functools.cache

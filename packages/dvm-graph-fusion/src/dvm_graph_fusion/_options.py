@@ -1,4 +1,4 @@
-"""The options of ``enable()`` and of ``torch.compile(backend="dvm", options=...)``."""
+"""The options of ``fuse``, of ``enable()`` and of ``torch.compile(backend="dvm", options=...)``."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,12 +18,15 @@ class Options:
     specialize: bool = True
     """Compile hot CUDA kernels in the background. They give the same bits as the interpreter."""
     channels_last: bool | None = None
-    """Whether the backend keeps images channels-last between convolutions. None: where it pays."""
+    """Whether images stay channels-last between convolutions. None: where it pays."""
+    cuda_graphs: bool = True
+    """Whether ``fuse`` puts calls that are bound by the host into CUDA graphs."""
 
     def __post_init__(self) -> None:
         check_choice("noncontiguous", self.noncontiguous, ("fuse", "copy"))
         check_choice("specialize", self.specialize, (False, True))
         check_choice("channels_last", self.channels_last, (False, True, None))
+        check_choice("cuda_graphs", self.cuda_graphs, (False, True))
         limit = self.max_regions
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ValueError(f"max_regions must be None or an int of 0 or more, not {limit!r}")

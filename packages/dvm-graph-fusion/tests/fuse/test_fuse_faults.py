@@ -213,7 +213,7 @@ def gradient_penalty(fuse):
     return play
 
 
-@case()
+@case(replayed=False)
 def gradient_through_a_write_to_an_argument(fuse):
     @fuse
     def accumulate(total, x):
@@ -239,7 +239,7 @@ def unused_result_with_an_infinite_slope(fuse):
     return play
 
 
-@case("apart", "overlapping")
+@case("apart", "overlapping", replayed=False)
 def write_to_overlapping_arguments(fuse):
     @fuse
     def subtract(a, b):

@@ -143,6 +143,8 @@ def _has_layout(image: Description, layout: torch.memory_format) -> bool:
 
 
 def _laid_out(value: Any, layout: torch.memory_format) -> Any:
+    if isinstance(value, Description):
+        return value._replace(strides=_strides(value.shape, layout)) if _is_image(value) else value
     if isinstance(value, tuple | list):
         return tuple(_laid_out(member, layout) for member in value)
     if not isinstance(value, torch.Tensor) or value.dim() != 4:
@@ -154,5 +156,7 @@ def _copy(graph: Graph, source: Node, layout: torch.memory_format, neighbour: No
     """The neighbour's tags say which half of a joint graph the copy is in."""
     copy = graph.call_function(aten.clone.default, (source,), {"memory_format": layout})
     copy.meta = {**neighbour.meta, "val": _laid_out(source.meta["val"], layout)}
+    if "offset" in copy.meta:
+        copy.meta["offset"] = 0
     copy.meta["tensor_meta"] = source.meta.get("tensor_meta")
     return copy

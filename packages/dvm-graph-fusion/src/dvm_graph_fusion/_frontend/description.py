@@ -76,6 +76,11 @@ class Description(NamedTuple):
             expected *= size
         return True
 
+    @property
+    def is_contiguous(self) -> bool:
+        strides = [step for step, size in zip(self.strides, self.shape, strict=True) if size > 1]
+        return self.is_dense and strides == sorted(strides, reverse=True)
+
 
 def describe(node: Node) -> Any:
     """A ``Description``; a list of them for several results; otherwise the value itself."""

@@ -65,7 +65,7 @@ def run_model(model: Model, device: torch.device) -> Outcome:
         grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
         return [output, *torch.autograd.grad(output, [x, *module.parameters()], grad)]
 
-    _report.clear()
+    _report.report(clear=True)
     actual = step(torch.compile(module, backend=backend, dynamic=False))
     return Outcome(actual, step(module), _report.report().regions)
 

@@ -73,18 +73,34 @@ class Source:
             names[f"k{number}"] = region_for(value)._run if kind == "region" else value
         filename = f"<dvm graph {hash(self.text) % 2**32:08x}>"
         linecache.cache[filename] = (len(self.text), None, self.text.splitlines(True), filename)
-        exec(compile(self.text, filename, "exec"), names)
-        return names["run"]
+        code = compile(self.text, filename, "exec")
+        exec(code, names)
+        if not self.regions:
+            return names["run"]
+        named = names | {
+            f"k{number}": region_for(value)._run_by_name
+            for number, (kind, value) in enumerate(self.constants)
+            if kind == "region"
+        }
+        exec(code, named)
+        run, run_by_name = names["run"], named["run"]
+        is_profiling = torch.autograd._profiler_enabled
+        return lambda inputs: run_by_name(inputs) if is_profiling() else run(inputs)
 
 
-def generate(graph: Graph, owner: Any, inputs_are_guarded: bool) -> Source:
-    """``owner`` has the graph's attributes. Guarded inputs have the strides that were traced."""
-    return _Generator(graph, owner, inputs_are_guarded).run()
+def generate(
+    graph: Graph, owner: Any, inputs_are_guarded: bool, for_autograd: bool = False
+) -> Source:
+    """``owner`` has the graph's attributes. Guarded inputs have the strides that were traced.
+
+    Code that is ``for_autograd`` makes each view by its own op.
+    """
+    return _Generator(graph, owner, inputs_are_guarded, for_autograd).run()
 
 
 class _Generator:
-    def __init__(self, graph: Graph, owner: Any, inputs_are_guarded: bool) -> None:
-        self.graph, self.owner = graph, owner
+    def __init__(self, graph: Graph, owner: Any, inputs_are_guarded: bool, for_autograd: bool) -> None:
+        self.graph, self.owner, self.for_autograd = graph, owner, for_autograd
         self.inputs = graph.find_nodes(op="placeholder")
         self.names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
         self.constants: list[tuple[str, Any]] = []
@@ -92,7 +108,7 @@ class _Generator:
         """For a tensor whose strides are certain, the one that it is a view of, or itself."""
         self.tracked_views: set[Node] = set()
         tracked = _tracked_nodes(graph)
-        for node in filter(_has_fixed_layout, graph.nodes):
+        for node in filter(_has_fixed_layout, () if for_autograd else graph.nodes):
             parent = node.args[0] if node.args and isinstance(node.args[0], Node) else None
             if _is_plain_view(node) and parent in self.base:
                 self.base[node] = self.base[parent]
@@ -101,7 +117,7 @@ class _Generator:
             elif (
                 (node.op == "placeholder" and inputs_are_guarded)
                 or (node.target is operator.getitem and parent and parent.target is call_region)
-                or (op_name(node) in _CONTIGUOUS_RESULTS and node.meta["val"].is_contiguous())
+                or (op_name(node) in _CONTIGUOUS_RESULTS and describe(node).is_contiguous)
             ):
                 self.base[node] = node
 
@@ -118,7 +134,7 @@ class _Generator:
                 lines.append(f"return {self._text(node.args[0])}")
                 # Autograd restricts writes to a view that was made without it.
                 for (view, *_), is_shared in output_views(self.graph):
-                    if not is_shared:
+                    if not (is_shared or self.for_autograd):
                         lines.append(f"{self.names[view]} = {self.names[view]}.detach()")
             else:
                 dying = [self.names[operand] for operand in operands if operand not in live]
@@ -133,9 +149,9 @@ class _Generator:
 
     def _view(self, node: Node) -> str:
         """A whole chain of views, in one step."""
-        view, base = node.meta["val"], self.base[node]
-        offset = view.storage_offset() - base.meta["val"].storage_offset()
-        name, layout = self.names[base], f"{tuple(view.shape)}, {view.stride()}"
+        view, base = describe(node), self.base[node]
+        offset = _offset(node) - _offset(base)
+        name, layout = self.names[base], f"{view.shape}, {view.strides}"
         if node not in self.tracked_views:
             return f"reinterpret({name}, {layout}, {offset})"
         start = f", {name}.storage_offset() + {offset}" if offset else ""
@@ -213,13 +229,19 @@ def _tracked_nodes(graph: Graph) -> set[Node]:
 
 def _has_fixed_layout(node: Node) -> bool:
     value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.is_conj():
+    if not (isinstance(value, torch.Tensor) or "offset" in node.meta):
         return False
     description: Description = describe(node)
-    if description.problem or not target_for(value.device).has_plain_strides:
+    if description.problem or description.torch_dtype.is_complex:  # It may be lazily conjugated.
         return False
-    numbers = (*description.shape, *description.strides, value.storage_offset())
-    return all(type(number) is int for number in numbers)
+    numbers = (*description.shape, *description.strides, _offset(node))
+    has_plain_strides = target_for(description.device).has_plain_strides
+    return has_plain_strides and all(type(number) is int for number in numbers)
+
+
+def _offset(node: Node) -> Any:
+    """A recorded node has a description in place of a tensor."""
+    return node.meta["offset"] if "offset" in node.meta else node.meta["val"].storage_offset()
 
 
 def _is_size(node: Node) -> bool:

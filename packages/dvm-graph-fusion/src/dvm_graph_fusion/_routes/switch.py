@@ -26,8 +26,8 @@ def checked_options(given: Mapping[str, Any]) -> Options:
 def enable(**options: Any) -> Handle:
     """Fuse regions in each later Inductor compile.
 
-    The options are ``deny``, ``max_regions``, ``noncontiguous``, ``specialize`` and
-    ``channels_last``. While they are in force, they are also the defaults of ``backend="dvm"``
+    The options are ``deny``, ``max_regions``, ``noncontiguous``, ``specialize``, ``channels_last``
+    and ``cuda_graphs``. While they are in force, they are also the defaults of ``backend="dvm"``
     and of ``fuse``.
     """
     return SWITCH.enable(checked_options(options))

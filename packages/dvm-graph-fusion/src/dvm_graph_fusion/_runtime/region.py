@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .._ir.program import Program
 from .._ir.verify import verify
 from .._targets import Runner, target_for
@@ -21,7 +22,7 @@ class Region:
         self._program = program
         self._machine: Runner | None = None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self._program.name
 
@@ -55,6 +56,11 @@ class Region:
         if not self._program.copy_strided:
             return run
         return lambda *args: run(*map(_contiguous, args))
+
+    def _run_by_name(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        """For when a profiler is on."""
+        with _compat.profiler_range(self.name):
+            return self._run(*args)
 
 
 def _contiguous(arg: Any) -> Any:

@@ -1,6 +1,8 @@
 """All that the layers above know of a device."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -78,6 +80,10 @@ class Target:
 
     def prefetch(self) -> None:
         """Start any slow set-up in the background."""
+
+    def without_waiting(self) -> contextlib.AbstractContextManager[list[Future[Any]]]:
+        """For a capture in this thread. Gives the builds that it would have waited for."""
+        return contextlib.nullcontext([])
 
     def runner(self, program: Program) -> Runner:
         raise DeclinedError(f"no machine for {self.device.type} tensors")

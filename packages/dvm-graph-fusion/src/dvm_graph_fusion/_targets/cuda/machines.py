@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
@@ -17,6 +19,13 @@ from .tiling import CudaTiler
 MAX_SPECIALIZED = 1024
 
 _background = functools.cache(Background)
+
+
+class _Skipped(threading.local):
+    builds: list[Future[Any]] | None = None
+
+
+_skipped = _Skipped()
 
 
 class Driver:
@@ -80,7 +89,19 @@ class CudaMachines:
         build = Build(elements, definitions)
         if build not in self.builds and len(self.builds) >= MAX_SPECIALIZED:
             return 0
-        return self._handle(build, waits)
+        pending = _skipped.builds
+        handle = self._handle(build, waits and pending is None)
+        if pending is not None and isinstance(state := self.builds[build], Future):
+            pending.append(state)
+        return handle
+
+    @contextlib.contextmanager
+    def without_waiting(self) -> Iterator[list[Future[Any]]]:
+        _skipped.builds = []
+        try:
+            yield _skipped.builds
+        finally:
+            _skipped.builds = None
 
     def _handle(self, build: Build, waits: bool) -> int:
         if build not in self.builds and not self._load_shipped(build):

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import importlib
 import warnings
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -47,6 +48,11 @@ class CudaTarget(Target):
         """An interpreter that the package does not hold is built while Dynamo traces."""
         with contextlib.suppress(DeclinedError):
             self.check_available()
+
+    def without_waiting(self) -> contextlib.AbstractContextManager[list[Future[Any]]]:
+        if isinstance(self._machines_or_reason, str):
+            return super().without_waiting()
+        return self.machines.without_waiting()
 
     def runner(self, program: Program) -> Runner:
         return CudaRunner(program, self.machines)

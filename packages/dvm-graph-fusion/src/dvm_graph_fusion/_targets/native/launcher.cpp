@@ -1,6 +1,7 @@
 // The launch path: finds the plan for a call's shapes, allocates, and runs the kernels.
 // It looks torch's stable C functions up at run time, so one build serves every supported torch.
 #include "cuda_queue.h"
+#include "guards.h"
 
 #include <cstring>
 #include <string_view>
@@ -392,6 +393,8 @@ PyMethodDef functions[] = {
      "Finds torch's functions. Returns the probe tensor's address."},
     {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
     {"overlaps", overlaps, METH_VARARGS, "Whether a written tensor shares memory with another."},
+    {"match_guards", match_guards, METH_VARARGS, "Checks Python objects against a recording's."},
+    {"hash_signature", hash_signature, METH_VARARGS, "Hashes a call's arguments."},
     {"verify", verify, METH_VARARGS,
      "Checks bytecode. For CUDA, returns what would specialize it."},
     {}};

@@ -1,0 +1,174 @@
+"""What happens at each call of something that is fused: a replay, a recording or an eager run."""
+
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ... import _report
+from ..._targets.extension import native
+from ..switch import checked_options, current_options
+from .errors import Reason, explain
+from .policy import Policy, Signature
+from .record.guards import path_text
+from .record.numbers import number_arguments
+from .record.recorder import Recorder, Root
+from .record.settings import obstacle
+from .record.state import Transparent
+from .recording import Recording
+from .replay.replay import Miss
+
+MAX_RECORDINGS = 64
+MAX_VARIANTS = 16
+"""For one signature: other numbers, state, settings or branches."""
+# A recording whose checks of values keep failing only wastes time.
+SPARE_MISSES, MISSES_FOR_A_HIT = 16, 8
+
+_NEW = Reason("its arguments are new, and have not come often enough to be recorded")
+
+
+class _Thread(threading.local):
+    is_quiet = False
+    """An outer call is being recorded, or is waiting to be. So the inner ones just run."""
+
+
+THREAD = _Thread()
+
+
+class Fused(Transparent):
+    def __init__(self, name: str, location: str, options: Mapping[str, Any], is_root: bool) -> None:
+        self.options, self.is_root = options, is_root
+        self.tally = _report.tally(name, location)
+        self.policy = Policy(retries=is_root)
+        self.recordings: dict[Signature, tuple[Recording, ...]] = {}
+        self.latest: Recording | None = None
+        self._calls = 0
+        self._lock = threading.Lock()
+        self._signature = native().hash_signature
+
+    def call(self, owner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """``owner`` is the function or the module, and ``run`` calls it eagerly."""
+        self.tally.calls += 1
+        if reason := obstacle():
+            self.tally.note(reason)
+            return run(*args, **kwargs)
+        self._calls += 1
+        root = owner, args, kwargs
+        signature = self._signature(torch.Tensor, torch.nn.Module, torch.is_grad_enabled(), kwargs, args)
+        variants, miss = self.recordings.get(signature, ()), None
+        for recording in variants:
+            if (loaded := recording.guards.match(root)) is None:
+                continue
+            try:
+                result = recording.replay(root, loaded)
+            except Miss as error:
+                miss = Reason(str(error))
+                self._note_miss(signature, recording)
+                continue
+            recording.hits += 1
+            recording.used_at, self.latest = self._calls, recording
+            self.policy.replayed(signature)
+            self.tally.replayed += 1
+            return result
+        loaded = None
+        return self._without_replay(root, run, signature, miss)
+
+    def cannot_replay(self, owner: Any, pays: bool) -> None:
+        """Called after each failure."""
+
+    def _without_replay(
+        self, root: Root, run: Callable[..., Any], signature: Signature, miss: Reason | None
+    ) -> Any:
+        with self._lock:
+            is_earned = self.policy.earns(signature)
+        if is_earned:
+            return self._record(root, run, signature, miss)
+        failure = self.policy.failure_of(signature)
+        self.tally.note(*(failure.reason if failure else miss or self._why_new(root, signature)))
+        if failure:
+            return run(*root[1], **root[2])
+        THREAD.is_quiet = True
+        try:
+            return run(*root[1], **root[2])
+        finally:
+            THREAD.is_quiet = False
+
+    def _why_new(self, root: Root, signature: Signature) -> Reason:
+        if variants := self.recordings.get(signature):
+            return Reason(f"{path_text(variants[0].guards.difference(root))} has changed")
+        return _NEW
+
+    def _record(
+        self, root: Root, run: Callable[..., Any], signature: Signature, miss: Reason | None
+    ) -> Any:
+        variants, numbers = self.recordings.get(signature, ()), number_arguments(*root[1:])
+        changing = {k for k in numbers if any(r.numbers.get(k) != numbers[k] for r in variants)}
+        # Recordings that are never replayed are as bad as none.
+        churn = (miss or self._why_new(root, signature)) if sum(not r.hits for r in variants) > 1 else None
+        recorder = Recorder(root, changing)
+        try:
+            if not recorder.begin():
+                self._fail(root, signature, recorder.finish(None))
+                return run(*root[1], **root[2])
+            THREAD.is_quiet = True
+            try:
+                result = recorder.watch(run)
+            except BaseException:
+                self.tally.note("it raised an error")
+                raise
+            finally:
+                THREAD.is_quiet = False
+            recorded = recorder.finish(result)
+        finally:
+            recorder.close()
+        if isinstance(recorded, Reason):
+            self._fail(root, signature, recorded)
+            return result
+        try:
+            options = checked_options({**vars(current_options()), **self.options})
+            self._keep(root, signature, Recording(recorded, numbers, options), churn)
+        except Exception as error:
+            self._fail(root, signature, Reason(explain(error)))
+        return result
+
+    def _keep(self, root: Root, signature: Signature, recording: Recording, churn: Any) -> None:
+        if not (self.is_root or recording.pays):
+            self._fail(root, signature, Reason("it has too few ops to gain"), pays=False)
+            return
+        if self.function is not None:
+            recording.prepare(root)
+        recording.used_at, self.latest = self._calls, recording
+        with self._lock:
+            others = sorted(self.recordings.get(signature, ()), key=lambda r: -r.used_at)
+            self.recordings[signature] = (recording, *others[: MAX_VARIANTS - 1])
+            every = [(key, one) for key, ones in self.recordings.items() for one in ones]
+            if len(every) > MAX_RECORDINGS:
+                self._drop(*min(every, key=lambda pair: pair[1].used_at))
+        if churn:
+            self._fail(root, signature, churn)
+        else:
+            self.policy.recorded(signature)
+            self.tally.note("it was recorded")
+
+    def _fail(self, root: Root, signature: Signature, reason: Any, pays: bool = True) -> None:
+        with self._lock:
+            self.policy.failed(signature, reason, is_alone=not self.recordings)
+        self.tally.note(*reason)
+        self.cannot_replay(root[0], pays)
+
+    def _note_miss(self, signature: Signature, recording: Recording) -> None:
+        recording.misses += 1
+        if recording.misses > SPARE_MISSES + MISSES_FOR_A_HIT * recording.hits:
+            with self._lock:
+                self._drop(signature, recording)
+
+    def _drop(self, signature: Signature, recording: Recording) -> None:
+        if rest := tuple(r for r in self.recordings.pop(signature, ()) if r is not recording):
+            self.recordings[signature] = rest
+
+
+def location_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

@@ -1,0 +1,98 @@
+"""Puts ``fuse`` into a module and its parts, where ``Module.compile`` puts its own call."""
+
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .callable import THREAD, Fused, location_of
+from .record.state import Transparent
+
+# Module leaves it out of pickles and copies.
+_CALL = "_compiled_call_impl"
+# With a static cache, transformers' generate() asks a model for this, and gets torch.compile's.
+_COMPILED_CALL_GETTER = "get_compiled_call"
+
+
+class FusedModule(Fused):
+    def __init__(self, module: Module, name: str, options: Mapping[str, Any], is_root: bool) -> None:
+        super().__init__(name, location_of(type(module).forward), options, is_root)
+        self.name, self.module = name, weakref.ref(module)
+        self.is_idle = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
+        # DataParallel's replicas share their original's attributes, so ask which module is calling.
+        module: Any = sys._getframe(1).f_locals.get("self")
+        if getattr(module, _CALL, None) is not self:
+            module = self.module()
+        if self.is_idle or THREAD.is_quiet:
+            return module._call_impl(*args, **kwargs)
+        return self.call(module, module._call_impl, args, kwargs)
+
+    def cannot_replay(self, owner: Module, pays: bool) -> None:
+        self.is_idle = not (pays or owner._modules)
+        _install_in_parts(owner, self.name, self.options)  # Some may be new.
+
+    def __reduce__(self) -> Any:
+        """For a module that has a ``__getstate__`` of its own."""
+        return type(None), ()
+
+
+class _OwnCall(Transparent):
+    """Gives the fused call, unless the user has asked for a compiled one."""
+
+    def __init__(self, module: Module) -> None:
+        self.module: Any = weakref.ref(module)
+
+    def __call__(self, compile_config: Any = None) -> Any:
+        module = self.module()
+        if compile_config is None:
+            return module.__call__
+        return getattr(type(module), _COMPILED_CALL_GETTER)(module, compile_config)
+
+    def __reduce__(self) -> Any:
+        module = self.module()
+        return functools.partial, (getattr(type(module), _COMPILED_CALL_GETTER), module)
+
+
+def fused_of(module: Module) -> FusedModule | None:
+    call = vars(module).get(_CALL)
+    return call if isinstance(call, FusedModule) else None
+
+
+def install(model: Module, options: Mapping[str, Any]) -> None:
+    if vars(model).get(_CALL) is not None and not fused_of(model):
+        raise ValueError(f"this {type(model).__name__} has been compiled with Module.compile()")
+    uninstall(model)
+    _install(model, type(model).__name__, options, is_root=True)
+    _install_in_parts(model, type(model).__name__, options)
+
+
+def uninstall(model: Module) -> None:
+    for module in model.modules():
+        if fused_of(module):
+            del vars(module)[_CALL]
+        if isinstance(vars(module).get(_COMPILED_CALL_GETTER), _OwnCall):
+            del vars(module)[_COMPILED_CALL_GETTER]
+
+
+def _install_in_parts(model: Module, name: str, options: Mapping[str, Any]) -> None:
+    for path, module in model.named_modules():
+        is_one_op = not module._modules and type(module).__module__.startswith("torch.")
+        if path and not is_one_op and vars(module).get(_CALL) is None:
+            # The layers of a stack are reported together.
+            shared_path = re.sub(r"\.\d+\b", ".*", f".{path}")
+            _install(module, name + shared_path, options, is_root=False)
+
+
+def _install(module: Module, name: str, options: Mapping[str, Any], is_root: bool) -> None:
+    vars(module)[_CALL] = FusedModule(module, name, options, is_root)
+    if hasattr(type(module), _COMPILED_CALL_GETTER):
+        vars(module)[_COMPILED_CALL_GETTER] = _OwnCall(module)

@@ -1,0 +1,92 @@
+"""The nodes of a recorded graph: what their ``meta`` says, and the few targets that are not ATen's.
+
+- ``val``: a ``Description``; a list, for several results; or a number.
+- ``offset``: where a tensor starts in its storage.
+- ``memory``: a number that tensors with one storage share.
+- ``grad_mode``, ``requires_grad``: as they were in the recording.
+- ``same``: for the result of an in-place op, the operand that it is.
+- ``read``: the ``repr`` of the value that Python took from it.
+- ``commit``: it copies the last value of a written input into that input, which ``is_written``.
+- ``is_unversioned``: it is written as BatchNorm does, without autograd's count of writes.
+- ``is_persistent``: an input that is not an argument, such as a weight.
+- ``is_backward``: which half of a joint graph it is in.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from ..._frontend import effects
+
+aten = torch.ops.aten
+
+BATCH_NORM_TRAINING = aten._native_batch_norm_legit_functional.default
+BATCH_NORM_INFERENCE = aten._native_batch_norm_legit_no_training.default
+
+new_memory = itertools.count().__next__
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike ``detach``, it does not share the count of writes by which autograd checks."""
+    return tensor.data
+
+
+def draw(op: Any, shape: Any, strides: Any, dtype: Any, device: Any, *args: Any) -> torch.Tensor:
+    """An in-place random op on new memory. Its out-of-place form may fill it in another order."""
+    return op(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args)
+
+
+def viewed(node: Node) -> Node | None:
+    """For a view, the node that it is made from."""
+    if node.op == "call_function" and (node.target is data_of or effects.is_view(node)):
+        return node.args[0]  # type: ignore[return-value]
+    return None
+
+
+def root_of(node: Node) -> Node:
+    while (parent := viewed(node)) is not None:
+        node = parent
+    return node
+
+
+def is_random(node: Node) -> bool:
+    if node.target is draw:
+        return True
+    if not effects.is_random(node.target):
+        return False
+    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    return "dropout_p" not in names or given.get("dropout_p", 0) != 0  # Attention, mostly.
+
+
+def parts_of(node: Node) -> list[Node]:
+    """The nodes that pick its results, if it has several."""
+    return [user for user in node.users if user.target is operator.getitem]
+
+
+def add_node(graph: Graph, target: Callable[..., Any], args: Any, kwargs: Any = None) -> Node:
+    """FX takes longer to think of a name than to make the node."""
+    name = f"n{len(graph.nodes)}"
+    return graph.create_node("call_function", target, tuple(args), kwargs, name=name)
+
+
+def copy_nodes(graph: Graph, nodes: Iterable[Node], copies: MutableMapping[Node, Node]) -> None:
+    for node in nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = add_node(graph, node.target, args, kwargs)  # type: ignore[arg-type]
+        copies[node].meta = node.meta.copy()
+
+
+def subgraph(inputs: Iterable[Node], nodes: Iterable[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """A new graph that has no output yet, and the copy of each node in it."""
+    graph, copies = Graph(), {}
+    for node in inputs:
+        copies[node] = graph.placeholder(f"n{len(graph.nodes)}")
+        copies[node].meta = node.meta.copy()
+    copy_nodes(graph, nodes, copies)
+    return graph, copies

@@ -1,0 +1,154 @@
+"""Code for ``native/guards.cpp``, which checks that Python's objects are as a recording saw them.
+
+An instruction reads some values from one object, and each value has a test. Some tests load the
+value, so that later instructions can read from it. Only constants are held: all else is found by
+its path at each call, and so is not kept alive.
+"""
+
+import array
+import bisect
+import enum
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .... import _compat
+from ...._targets.extension import native
+
+ABSENT: Any = object()
+"""The value of an item or attribute that is not there."""
+
+Source = int
+"""A loaded object's number; or the complement of a constant's."""
+Path = str | tuple[Any, str, Any]
+"""A name; or a path, a format and a key. It becomes text only if it is reported."""
+
+_TEST_BITS = 3
+
+
+class Read(enum.IntEnum):
+    DICT = 0
+    """Each key and each value. The operand is their count."""
+    SEQUENCE = 1
+    NAMESPACE = 2
+    """An instance's dict."""
+    ITEM = 3
+    ATTRIBUTE = 4
+    CALL = 5
+    """What the operand gives for the object."""
+    SETTING = 6
+    """What the object gives when called."""
+
+
+class Test:
+    IS, EQUALS, EMPTY, DISTINCT, TYPED, SAME, ANY = range(7)
+    """``DISTINCT`` and ``TYPED`` check the type and load; the first, only an object that is new."""
+
+
+class GuardWriter:
+    def __init__(self, root: Any) -> None:
+        self.code = [0]
+        self.constants: list[Any] = [ABSENT]
+        self.loaded = [root]
+        self.distinct: list[int] = []
+        self.loaded_paths: list[Path] = ["the call"]
+        self._numbers = {id(ABSENT): 0}
+        self._starts: list[int] = []
+        self._reads: list[tuple[Path, str, Sequence[Any]]] = []
+
+    def constant(self, value: Any) -> int:
+        number = self._numbers.get(id(value))
+        if number is None:
+            number = self._numbers[id(value)] = len(self.constants)
+            self.constants.append(value)
+        return number
+
+    def read(
+        self, read: Read, source: Source, operand: int, path: Path, form: str, keys: Sequence[Any]
+    ) -> None:
+        """Its tests must follow. ``form`` and ``keys`` name their values, if there are several."""
+        self._starts.append(len(self.code))
+        self._reads.append((path, form, keys))
+        self.code += read, source, operand
+
+    def test(self, test: int, value: Any) -> None:
+        self.code.append(self.constant(value) << _TEST_BITS | test)
+
+    def same(self, source: Source) -> None:
+        self.code.append(source << _TEST_BITS | Test.SAME)
+
+    def load(self, test: int, value: Any, path: Path) -> Source:
+        self.test(test, type(value))
+        if test == Test.DISTINCT:
+            self.distinct.append(len(self.loaded))
+        self.loaded.append(value)
+        self.loaded_paths.append(path)
+        return len(self.loaded) - 1
+
+    def finish(self, tensors: Sequence[Source]) -> "Guards":
+        """The layouts of ``tensors`` are guarded too."""
+        self.code[0] = len(self.loaded)
+        return Guards(self, tensors)
+
+
+class Guards:
+    def __init__(self, writer: GuardWriter, tensors: Sequence[Source]) -> None:
+        self._code = array.array("i", writer.code).tobytes()
+        self._constants = tuple(writer.constants)
+        self._starts, self._reads = array.array("i", writer._starts), writer._reads
+        self._match = native().match_guards
+        self._tensors = picker(tensors)
+        self._tensor_paths = [writer.loaded_paths[source] for source in tensors]
+        self._examples = [_describe(writer.loaded[source]) for source in tensors]
+        self._check_tensors = _compat.tensor_check(self._tensors(writer.loaded))
+
+    def match(self, root: Any) -> list[Any] | None:
+        """The objects at the recorded paths, if all is as it was."""
+        loaded = self._match(self._code, self._constants, root)
+        if type(loaded) is int or not self._check_tensors(*self._tensors(loaded)):
+            return None
+        return loaded
+
+    def difference(self, root: Any) -> Path:
+        """Where a match failed."""
+        loaded = self._match(self._code, self._constants, root)
+        if type(loaded) is not int:
+            now = zip(self._tensors(loaded), self._examples, self._tensor_paths, strict=True)
+            return next((path for x, then, path in now if _describe(x) != then), "a tensor")
+        number = bisect.bisect(self._starts, loaded) - 1
+        start, (path, form, keys) = self._starts[number], self._reads[number]
+        read, position = array.array("i", self._code)[start], loaded - start - 3
+        if position < 0 or not keys:
+            return path
+        return path, form, keys[position // 2 if read == Read.DICT else position]
+
+
+def path_text(path: Path) -> str:
+    if isinstance(path, str):
+        return path
+    parent, form, key = path
+    text = path_text(parent)
+    if text.endswith(("._modules", "._parameters", "._buffers")):
+        return f"{text.rpartition('.')[0]}.{key}"
+    return text + form.format(key)
+
+
+def is_argument(path: Path) -> bool:
+    while not isinstance(path, str):
+        path = path[0]
+    return path in ("args", "kwargs")
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """``itemgetter``, but it always gives a sequence."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if not _compat.has_plain_memory(tensor):
+        return ()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad

@@ -1,0 +1,45 @@
+"""The dispatch mode, which puts a call's ops on the tape."""
+
+from typing import Any
+
+import torch
+
+from .... import _compat
+from ..errors import UnreplayableError
+from ..tape import Tape
+from .session import Session
+
+
+class OpWatcher:
+    def __init__(self, session: Session, tape: Tape) -> None:
+        self.session, self.tape = session, tape
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        session, kwargs = self.session, kwargs or {}
+        if not session.is_watching:
+            return op(*args, **kwargs)
+        was_paused, session.is_paused = session.is_paused, True
+        try:
+            with torch._C.DisableTorchFunction():
+                if _compat.arrives_whole(op, args):  # as under inference_mode
+                    return _compat.run_parts(op, self, args, kwargs)
+                return self._record(op, args, kwargs)
+        except Exception:
+            # The code may catch it, and other values may not raise it.
+            session.refuse(UnreplayableError(f"{op} raised an error"))
+            raise
+        finally:
+            session.is_paused = was_paused
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            operands = self.tape.operands(op, args, kwargs)
+        except Exception as error:
+            self.session.refuse(error)
+        result = op(*args, **kwargs)
+        if self.session.is_watching:
+            try:
+                self.tape.add(op, operands, args, kwargs, result)
+            except Exception as error:
+                self.session.refuse(error)
+        return result

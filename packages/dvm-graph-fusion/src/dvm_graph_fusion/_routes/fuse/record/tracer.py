@@ -1,0 +1,147 @@
+"""Watches the Python of one call, and hands each line to the state before it first runs."""
+
+import enum
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from .bytecode import Line, lines_of
+from .modes import Modes
+from .numbers import VaryingNumbers
+from .session import OUR_FOLDER, TORCH_FOLDER, Session, is_users
+from .state import State
+
+Trace = Callable[[FrameType, str, Any], Any]
+
+# They only take a call to the dispatcher, or from there to a mode.
+_DISPATCHING = (TORCH_FOLDER + "_ops.py", TORCH_FOLDER + "_library/")
+_MODULES_FOLDER = TORCH_FOLDER + "nn/modules/"
+_DEVICE_MODE_FILE = TORCH_FOLDER + "utils/_device.py"
+
+
+@functools.cache
+def _trusted() -> set[CodeType]:
+    """Functions of their arguments and of guarded settings, though their code does not show it."""
+    functions: list[Any] = [torch.autocast.__init__, torch.autocast.__enter__]
+    functions += [torch.autocast.__exit__, type(torch._VF).__getattr__]
+    functions += [torch.cuda.is_available, torch.cuda.is_bf16_supported, torch.cuda.current_device]
+    functions += [torch.cuda.get_device_capability, torch.cuda.is_current_stream_capturing]
+    functions += [torch.get_default_device, torch.Tensor.__hash__, enum.Enum.__hash__]
+    functions += [torch._functorch.utils.unwrap_dead_wrappers, torch.overrides.handle_torch_function]
+    return {function.__code__ for function in [*functions, inspect.signature]}
+
+
+class Tracer:
+    def __init__(
+        self, session: Session, state: State, modes: Modes, numbers: VaryingNumbers
+    ) -> None:
+        self.session, self.state, self.modes, self.numbers = session, state, modes, numbers
+        self.has_custom_function = self.has_id_as_key = False
+        self._traces: dict[tuple[int, int], Trace | None] = {}
+        self._kept: list[Any] = []
+        self._stores: dict[str, str] = {}
+        self._mentions: dict[str, str] = {}
+
+    def location_of(self, name: Any) -> str:
+        """The user's line that assigns to this name, or else that uses it."""
+        return self._stores.get(name) or self._mentions.get(name, "")
+
+    def on_call(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
+        session = self.session
+        if session.is_paused:
+            return None
+        if session.refusal:
+            return self._leave(frame, event, arg)
+        if self.modes.is_hidden:
+            self.modes.show()
+        key = id(frame.f_code), id(frame.f_globals)
+        try:
+            if key not in self._traces:
+                self._kept += frame.f_code, frame.f_globals
+                self._traces[key] = self._trace_for(frame.f_code)
+            trace = self._traces[key]
+            if trace and self.numbers.is_looking:
+                trace = self.numbers.on_call(frame, trace)
+        except Exception as error:
+            session.refuse(error)
+            return self._leave
+        return trace and trace(frame, event, arg)
+
+    def _trace_for(self, code: CodeType) -> Trace | None:
+        filename = code.co_filename
+        if filename.startswith(OUR_FOLDER):
+            self.state.enter(code)  # A fused function's closure has the user's.
+            return None
+        if filename == _DEVICE_MODE_FILE and code.co_name not in ("__enter__", "__exit__"):
+            return None
+        if filename.startswith(TORCH_FOLDER) and code.co_qualname == "Function.apply":
+            self.has_custom_function = True
+            return None
+        if code in _trusted() or filename.startswith(_DISPATCHING):
+            return self._skip
+        self.state.enter(code)
+        return self._line_watcher(code)
+
+    def _skip(self, frame: FrameType, event: str, arg: Any) -> Trace:
+        frame.f_trace_lines = False
+        self.session.is_paused = event != "return"
+        return self._skip
+
+    def _leave(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
+        """The rest of a refused call runs unwatched."""
+        if self.modes.is_hidden:
+            self.modes.show()
+        if _is_between_ops(frame.f_code) and self.modes.pop_if_on_top():
+            sys.settrace(None)
+            return None
+        return self._leave
+
+    def _line_watcher(self, code: CodeType) -> Trace:
+        session, modes, unseen = self.session, self.modes, dict(lines_of(code))
+        may_hide = "handle_torch_function" not in code.co_names
+
+        def watch(frame: FrameType, event: str, arg: Any) -> Trace | None:
+            if modes.is_hidden:
+                modes.show()
+            line = unseen.get(frame.f_lineno)
+            if line is not None and session.refusal is None:
+                hides = may_hide and _asks_for_modes(line)
+                self._before_line(line, frame)
+                if not hides:
+                    del unseen[frame.f_lineno]
+                elif event == "line":
+                    modes.hide()
+            if session.refusal:
+                return self._leave(frame, event, arg)
+            return frame.f_trace or watch
+
+        return watch
+
+    def _before_line(self, line: Line, frame: FrameType) -> None:
+        try:
+            with torch._C.DisableTorchFunction():
+                self.state.before_line(line, frame)
+        except Exception as error:
+            self.session.refuse(error)
+        self.has_id_as_key |= line.has_id_as_key
+        if is_users(filename := frame.f_code.co_filename):
+            location = f"{filename}:{frame.f_lineno}"
+            self._stores.update(dict.fromkeys(line.stored, location))
+            for name in (*line.attributes, *(chain.root for chain in line.chains)):
+                self._mentions.setdefault(name, location)
+
+
+def _is_between_ops(code: CodeType) -> bool:
+    """Other code may have seen a mode, and be about to call it."""
+    is_models = is_users(code.co_filename) or code.co_filename.startswith(_MODULES_FOLDER)
+    return is_models and "handle_torch_function" not in code.co_names
+
+
+def _asks_for_modes(line: Line) -> bool:
+    names = [name for chain in line.chains for name in (chain.root, *chain.attributes)]
+    return any(name.startswith("has_torch_function") for name in names)

@@ -1,0 +1,1 @@
+"""Turns a recorded graph into fused code, forward and backward."""

@@ -1,10 +1,14 @@
 """Shared by the tests: run a function through the compiler, and compare it with eager."""
 
+import contextlib
+import copy
+import functools
+
 import pytest
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.effects import op_name, writes
@@ -93,7 +97,7 @@ def check(function, *args, left=(), kernels=None, dynamic=False, **tolerances):
 def compiled(function, route, options=None, **compile_options):
     """The function by one of the ways in."""
     if route == "fuse":
-        return dvm.fuse(function)
+        return rehearsed(dvm.fuse(function))
     if route == "backend":
         return torch.compile(function, backend="dvm", options=options, **compile_options)
     inductor = torch.compile(function, **compile_options)
@@ -101,6 +105,24 @@ def compiled(function, route, options=None, **compile_options):
     def call(*args, **kwargs):
         with dvm.enable(**(options or {})):
             return inductor(*args, **kwargs)
+
+    return call
+
+
+def rehearsed(fused):
+    """Each call is first made on copies of its arguments, so that the real one can be a replay."""
+
+    def copy_of(value, storages):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return copy.deepcopy(value.detach(), storages).requires_grad_(value.requires_grad)
+
+    def call(*args, **kwargs):
+        for _ in range(2):
+            copies = tree_map(functools.partial(copy_of, storages={}), (args, kwargs))
+            with contextlib.suppress(Exception), torch.random.fork_rng():
+                fused(*copies[0], **copies[1])
+        return fused(*args, **kwargs)
 
     return call
 

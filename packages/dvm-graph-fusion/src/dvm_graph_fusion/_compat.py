@@ -258,7 +258,9 @@ def _own_kernels(op: Any) -> list[str] | None:
 
 def run_parts(op: Any, mode: Any, args: Any, kwargs: Any) -> Any:
     """From a dispatch mode's handler: runs a composite op so that the mode sees its parts."""
-    with torch._C._RestorePythonTLSSnapshot():
+    # Its parts must be tracked as views and writes, unless the op itself already is.
+    is_tracked = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+    with contextlib.nullcontext() if is_tracked else torch._C._RestorePythonTLSSnapshot():
         DISPATCH_MODES.push(mode)
         try:
             return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -284,7 +286,10 @@ def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def operation_namespaces() -> list[Any]:
     """All their functions go through ``__torch_function__``."""
-    return [torch._C._VariableFunctions, *(getattr(torch._C, n) for n in ("_nn", "_fft", "_linalg", "_special"))]
+    return [
+        torch._C._VariableFunctions,
+        *(getattr(torch._C, n) for n in ("_nn", "_fft", "_linalg", "_special", "_sparse")),
+    ]
 
 
 def operator_types() -> tuple[type, ...]:

@@ -5,18 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-import dvm_graph_fusion as dvm
-
 
 class Seen(NamedTuple):
     """Facts must be equal; numbers may differ by rounding."""
 
     facts: dict
     numbers: torch.Tensor | None = None
-
-
-def replays():
-    return sum(entry.replayed for entry in dvm.report().callables)
 
 
 def walk(tree, path):

@@ -12,10 +12,11 @@ import sys
 import traceback
 import warnings
 
-from fuse_outcomes import difference, replays
+from fuse_outcomes import difference
 from program_script import Call, make_script
 from program_source import make_program
 from program_world import World
+from reported import replays
 
 import dvm_graph_fusion as dvm
 

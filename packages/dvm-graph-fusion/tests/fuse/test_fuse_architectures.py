@@ -9,7 +9,11 @@ from tiny_models import ARCHITECTURES, TRANSFORMERS
 from torch.nn import functional
 
 # (name, mode): why it keeps more of its calls. It must match eager all the same.
-BELOW_THE_GOAL = {}
+BELOW_THE_GOAL = {
+    ("gpt_neox", "training"): "autograd adds up the gradients of the cache that it returns",
+    ("bloom", "training"): "its GELU is a custom autograd.Function",
+    ("wav2vec2", "training"): "it sets requires_grad, and masks with NumPy's generator",
+}
 
 
 @pytest.mark.slow

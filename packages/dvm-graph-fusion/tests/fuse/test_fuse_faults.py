@@ -10,7 +10,8 @@ import weakref
 
 import pytest
 import torch
-from fuse_outcomes import difference, observe, replays
+from fuse_outcomes import difference, observe
+from reported import replays
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

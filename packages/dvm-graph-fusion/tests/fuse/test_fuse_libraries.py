@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 import transformers
+from reported import replays
 from support import DEVICES
 from tiny_models import CLASSES, TIMESTEPS, VOCABULARY, batch_for, library, tiny_model
 from twins import (
@@ -18,7 +19,6 @@ from twins import (
     assert_matches,
     generator_states,
     gradients,
-    replays,
     seed,
     twins,
 )
@@ -286,7 +286,7 @@ def pickled(model):
 def test_a_copy_is_an_ordinary_model(warm, duplicate):
     fused, eager = warm
     other = duplicate(fused)
-    check(logits, fused, eager, times=2)
+    check(logits, fused, eager, times=3)
     torch.nn.init.zeros_(fused.lm_head.weight)
     assert_is_unfused(other, eager)
 
@@ -332,4 +332,4 @@ def test_save_pretrained_writes_the_same_files(warm, tmp_path):
 
     fused, eager = warm
     assert files(fused, tmp_path / "fused") == files(eager, tmp_path / "eager")
-    check(logits, fused, eager, times=2)
+    check(logits, fused, eager, times=3)

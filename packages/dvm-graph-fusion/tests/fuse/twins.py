@@ -37,11 +37,6 @@ def twins(model):
     return dvm.fuse(model), eager
 
 
-def replays():
-    """How many calls were replayed since the report was cleared."""
-    return sum(entry.replayed for entry in dvm.report().callables)
-
-
 def leaves(value, path=""):
     """Pairs of a path and a tensor or plain value, also from within outputs and caches."""
     if isinstance(value, Mapping):

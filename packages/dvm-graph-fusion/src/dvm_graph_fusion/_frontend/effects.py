@@ -23,10 +23,12 @@ _READING_WORDS = ("backward", "functional", "no_training", "no_update")
 # Ops whose results are certainly memory that nothing else refers to.
 _FRESH = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "embedding")
 
+_name_of = functools.cache(str)
+
 
 def op_name(node: Node) -> str:
     if isinstance(node.target, OpOverload):
-        return str(node.target)
+        return _name_of(node.target)
     return getattr(node.target, "__name__", str(node.target))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from .. import _compat
 from .._ir.builder import Term
@@ -37,9 +38,24 @@ class Lowering:
         self.denied = denied
         self.describe = functools.cache(describe)
         self.symbols = _symbol_sources(graph)
+        self._known: dict[Any, Any] = {}
 
     def support(self, node: Node) -> Support:
         """Raises ``DeclinedError`` for a node that must stay with PyTorch."""
+        if not _is_recorded(node):
+            return self._support(node)
+        # A model's layers ask the same questions.
+        operands = node.all_input_nodes
+        arguments = repr(map_arg((node.args, node.kwargs), lambda n: (operands.index(n), "node")))
+        results = self._results(node) if op_name(node) in RULES else []
+        key = (node.target, arguments, *results, *map(self.describe, operands))
+        if key not in self._known:
+            role, target, *read = self._support(node)
+            self._known[key] = role, target, *[list(map(operands.index, side)) for side in read]
+        role, target, *places = self._known[key]
+        return Support(role, target, *[tuple(operands[n] for n in side) for side in places])
+
+    def _support(self, node: Node) -> Support:
         name = op_name(node)
         if name in self.denied:
             raise DeclinedError("denied by the deny option")
@@ -104,6 +120,12 @@ class Lowering:
         terms = [lowered] if isinstance(lowered, Term) else lowered
         fitted = [r and _fitted(builder, term, r) for term, r in zip(terms, results, strict=True)]
         builder.lowered[node] = fitted[0] if isinstance(lowered, Term) else fitted
+
+
+def _is_recorded(node: Node) -> bool:
+    """Its operands are described by plain numbers, and not by fake tensors."""
+    operands = node.all_input_nodes
+    return bool(operands) and all(type(n.meta.get("val")) is Description for n in operands)
 
 
 def _candidate(builder: GraphBuilder, results: Sequence[Description]) -> Candidate:

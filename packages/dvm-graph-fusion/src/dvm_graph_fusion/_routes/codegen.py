@@ -99,7 +99,9 @@ def generate(
 
 
 class _Generator:
-    def __init__(self, graph: Graph, owner: Any, inputs_are_guarded: bool, for_autograd: bool) -> None:
+    def __init__(
+        self, graph: Graph, owner: Any, inputs_are_guarded: bool, for_autograd: bool
+    ) -> None:
         self.graph, self.owner, self.for_autograd = graph, owner, for_autograd
         self.inputs = graph.find_nodes(op="placeholder")
         self.names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}

@@ -10,6 +10,7 @@ import torch
 from ... import _report
 from ..._targets.extension import native
 from ..switch import checked_options, current_options
+from .collector import collector_paused
 from .errors import Reason, explain
 from .policy import Policy, Signature
 from .record.guards import path_text
@@ -18,7 +19,7 @@ from .record.recorder import Recorder, Root
 from .record.settings import obstacle
 from .record.state import Transparent
 from .recording import Recording
-from .replay.replay import Miss
+from .replay.replay import Miss, OtherBranch
 
 MAX_RECORDINGS = 64
 MAX_VARIANTS = 16
@@ -27,6 +28,7 @@ MAX_VARIANTS = 16
 SPARE_MISSES, MISSES_FOR_A_HIT = 16, 8
 
 _NEW = Reason("its arguments are new, and have not come often enough to be recorded")
+_TOO_SMALL = Reason("it has too few ops to gain")
 
 
 class _Thread(threading.local):
@@ -56,26 +58,32 @@ class Fused(Transparent):
             return run(*args, **kwargs)
         self._calls += 1
         root = owner, args, kwargs
-        signature = self._signature(torch.Tensor, torch.nn.Module, torch.is_grad_enabled(), kwargs, args)
+        signature = self._signature(
+            torch.Tensor, torch.nn.Module, torch.is_grad_enabled(), kwargs, args
+        )
         variants, miss = self.recordings.get(signature, ()), None
         for recording in variants:
             if (loaded := recording.guards.match(root)) is None:
                 continue
             try:
                 result = recording.replay(root, loaded)
-            except Miss as error:
+            except OtherBranch as error:
                 miss = Reason(str(error))
-                self._note_miss(signature, recording)
+                self._note_miss(root, signature, recording, miss)
                 continue
+            except Miss as error:
+                self.tally.note(str(error))
+                break
             recording.hits += 1
             recording.used_at, self.latest = self._calls, recording
             self.policy.replayed(signature)
             self.tally.replayed += 1
             return result
-        loaded = None
-        return self._without_replay(root, run, signature, miss)
+        else:
+            return self._without_replay(root, run, signature, miss)
+        return _quietly(run, args, kwargs)
 
-    def cannot_replay(self, owner: Any, pays: bool) -> None:
+    def leave_to_parts(self, owner: Any, may_pay: bool) -> None:
         """Called after each failure."""
 
     def _without_replay(
@@ -89,11 +97,7 @@ class Fused(Transparent):
         self.tally.note(*(failure.reason if failure else miss or self._why_new(root, signature)))
         if failure:
             return run(*root[1], **root[2])
-        THREAD.is_quiet = True
-        try:
-            return run(*root[1], **root[2])
-        finally:
-            THREAD.is_quiet = False
+        return _quietly(run, root[1], root[2])
 
     def _why_new(self, root: Root, signature: Signature) -> Reason:
         if variants := self.recordings.get(signature):
@@ -106,7 +110,11 @@ class Fused(Transparent):
         variants, numbers = self.recordings.get(signature, ()), number_arguments(*root[1:])
         changing = {k for k in numbers if any(r.numbers.get(k) != numbers[k] for r in variants)}
         # Recordings that are never replayed are as bad as none.
-        churn = (miss or self._why_new(root, signature)) if sum(not r.hits for r in variants) > 1 else None
+        churn = (
+            (miss or self._why_new(root, signature))
+            if sum(not r.hits for r in variants) > 1
+            else None
+        )
         recorder = Recorder(root, changing)
         try:
             if not recorder.begin():
@@ -114,7 +122,9 @@ class Fused(Transparent):
                 return run(*root[1], **root[2])
             THREAD.is_quiet = True
             try:
-                result = recorder.watch(run)
+                # A finalizer would pass for the call's own code, at a time that nobody can repeat.
+                with collector_paused():
+                    result = recorder.watch(run)
             except BaseException:
                 self.tally.note("it raised an error")
                 raise
@@ -135,7 +145,7 @@ class Fused(Transparent):
 
     def _keep(self, root: Root, signature: Signature, recording: Recording, churn: Any) -> None:
         if not (self.is_root or recording.pays):
-            self._fail(root, signature, Reason("it has too few ops to gain"), pays=False)
+            self._fail(root, signature, _TOO_SMALL)
             return
         if self.function is not None:
             recording.prepare(root)
@@ -147,26 +157,40 @@ class Fused(Transparent):
             if len(every) > MAX_RECORDINGS:
                 self._drop(*min(every, key=lambda pair: pair[1].used_at))
         if churn:
-            self._fail(root, signature, churn)
+            self._give_way(root, signature, churn, is_churn=True)
         else:
             self.policy.recorded(signature)
-            self.tally.note("it was recorded")
+        self.tally.note("it was recorded")
 
-    def _fail(self, root: Root, signature: Signature, reason: Any, pays: bool = True) -> None:
-        with self._lock:
-            self.policy.failed(signature, reason, is_alone=not self.recordings)
+    def _fail(self, root: Root, signature: Signature, reason: Any) -> None:
         self.tally.note(*reason)
-        self.cannot_replay(root[0], pays)
+        self._give_way(root, signature, reason, is_churn=False)
 
-    def _note_miss(self, signature: Signature, recording: Recording) -> None:
+    def _give_way(self, root: Root, signature: Signature, reason: Reason, is_churn: bool) -> None:
+        with self._lock:
+            self.policy.failed(signature, reason, not self.recordings, is_churn)
+        self.leave_to_parts(root[0], may_pay=reason is not _TOO_SMALL)
+
+    def _note_miss(
+        self, root: Root, signature: Signature, recording: Recording, miss: Reason
+    ) -> None:
         recording.misses += 1
         if recording.misses > SPARE_MISSES + MISSES_FOR_A_HIT * recording.hits:
             with self._lock:
                 self._drop(signature, recording)
+            self._give_way(root, signature, miss, is_churn=True)
 
     def _drop(self, signature: Signature, recording: Recording) -> None:
         if rest := tuple(r for r in self.recordings.pop(signature, ()) if r is not recording):
             self.recordings[signature] = rest
+
+
+def _quietly(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    THREAD.is_quiet = True
+    try:
+        return run(*args, **kwargs)
+    finally:
+        THREAD.is_quiet = False
 
 
 def location_of(function: Any) -> str:

@@ -20,7 +20,9 @@ _COMPILED_CALL_GETTER = "get_compiled_call"
 
 
 class FusedModule(Fused):
-    def __init__(self, module: Module, name: str, options: Mapping[str, Any], is_root: bool) -> None:
+    def __init__(
+        self, module: Module, name: str, options: Mapping[str, Any], is_root: bool
+    ) -> None:
         super().__init__(name, location_of(type(module).forward), options, is_root)
         self.name, self.module = name, weakref.ref(module)
         self.is_idle = False
@@ -36,8 +38,8 @@ class FusedModule(Fused):
             return module._call_impl(*args, **kwargs)
         return self.call(module, module._call_impl, args, kwargs)
 
-    def cannot_replay(self, owner: Module, pays: bool) -> None:
-        self.is_idle = not (pays or owner._modules)
+    def leave_to_parts(self, owner: Module, may_pay: bool) -> None:
+        self.is_idle = not (may_pay or owner._modules)
         _install_in_parts(owner, self.name, self.options)  # Some may be new.
 
     def __reduce__(self) -> Any:

@@ -41,6 +41,15 @@ def draw(op: Any, shape: Any, strides: Any, dtype: Any, device: Any, *args: Any)
     return op(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args)
 
 
+def _copy(target: torch.Tensor, *args: Any) -> torch.Tensor:
+    return target.clone().copy_(*args)
+
+
+def under_autograd(node: Node) -> Any:
+    """What to call for it. The functional ``copy`` has no derivative."""
+    return _copy if node.target is aten.copy.default else node.target
+
+
 def viewed(node: Node) -> Node | None:
     """For a view, the node that it is made from."""
     if node.op == "call_function" and (node.target is data_of or effects.is_view(node)):
@@ -70,9 +79,12 @@ def parts_of(node: Node) -> list[Node]:
 
 
 def add_node(graph: Graph, target: Callable[..., Any], args: Any, kwargs: Any = None) -> Node:
-    """FX takes longer to think of a name than to make the node."""
-    name = f"n{len(graph.nodes)}"
-    return graph.create_node("call_function", target, tuple(args), kwargs, name=name)
+    """FX takes longer to think of a name and to look through the arguments than to make a node."""
+    node = graph.create_node("call_function", target, name="n")
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = kwargs
+    return node
 
 
 def copy_nodes(graph: Graph, nodes: Iterable[Node], copies: MutableMapping[Node, Node]) -> None:

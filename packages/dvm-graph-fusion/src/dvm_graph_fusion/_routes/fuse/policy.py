@@ -21,6 +21,8 @@ MAX_REMEMBERED = 1024
 class Failure(NamedTuple):
     times: int
     reason: Reason
+    is_churn: bool
+    """Its recordings succeed, but are not replayed."""
 
 
 class Policy:
@@ -52,16 +54,18 @@ class Policy:
         _remember(self._tried, kind, None)
         return True
 
-    def failed(self, signature: Signature, reason: Reason, is_alone: bool) -> None:
+    def failed(self, signature: Signature, reason: Reason, is_alone: bool, is_churn: bool) -> None:
         """``is_alone`` says that the callable has no recording."""
         before = self.failures.get(signature[0])
-        failure = Failure(before.times + 1 if before else 1, reason)
+        failure = Failure(before.times + 1 if before else 1, reason, is_churn)
         _remember(self.failures, signature[0], failure)
         self.last_failure = failure if is_alone else None
-        self._is_due, self._retries = self._retries and is_alone, False
+        self._is_due, self._retries = self._retries and is_alone and not is_churn, False
 
     def recorded(self, signature: Signature) -> None:
-        self.failures.pop(signature[0], None)
+        failure = self.failures.pop(signature[0], None)
+        if failure and failure.is_churn:  # Only a replay ends that.
+            self.failures[signature[0]] = failure._replace(times=failure.times + 1)
         self.last_failure = None
 
     def replayed(self, signature: Signature) -> None:

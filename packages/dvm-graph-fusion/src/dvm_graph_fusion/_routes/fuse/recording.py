@@ -12,7 +12,7 @@ from . import nodes
 from .record.guards import picker
 from .record.numbers import Key
 from .record.recorder import Recorded, Root
-from .replay.replay import Miss, Replay
+from .replay.replay import Miss, OtherBranch, Replay
 
 # A replay's guards cost about as much as two eager ops.
 FEWEST_FUSIBLE, FEWEST_OPS = 2, 5
@@ -20,7 +20,11 @@ FEWEST_FUSIBLE, FEWEST_OPS = 2, 5
 
 class Recording:
     def __init__(self, recorded: Recorded, numbers: dict[Key, str], options: Options) -> None:
-        self.guards, self.template, self.arithmetic = recorded.guards, recorded.template, recorded.arithmetic
+        self.guards, self.template, self.arithmetic = (
+            recorded.guards,
+            recorded.template,
+            recorded.arithmetic,
+        )
         self.numbers = numbers
         self.hits = self.misses = 0
         self.used_at = 0
@@ -42,7 +46,7 @@ class Recording:
         if self.arithmetic is not None:
             numbers = self.arithmetic.compute(root[1], root[2])
             if numbers is None:
-                raise Miss("arithmetic on a number went otherwise")
+                raise OtherBranch("arithmetic on a number went otherwise")
             values += numbers
         if not torch._C._len_torch_function_stack():
             return self.template.build(loaded, self._replay(values))

@@ -24,7 +24,14 @@ MAX_NODES = 100_000
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _LAYOUT_QUESTIONS = (aten.is_same_size.default, aten._has_compatible_shallow_copy_type.default)
 # They depend on more than their operands' values and layouts, though no tag says so.
-_IMPURE = ("from_file", "record_stream", "_print", "is_pinned", "is_set_to", "_pack_padded_sequence")
+_IMPURE = (
+    "from_file",
+    "record_stream",
+    "_print",
+    "is_pinned",
+    "is_set_to",
+    "_pack_padded_sequence",
+)
 CUSTOM_FUNCTION = "its backward would run a custom autograd.Function"
 _SHAPED_BY_VALUES = "the shape of its result depends on a tensor's values"
 
@@ -66,6 +73,9 @@ class Tape:
             raise UnreplayableError(f"it runs over {MAX_NODES:,} ops")
         if op is aten.lift_fresh.default:
             return (), {}
+        has_offset = op._opname.startswith("as_strided") and len(args) > 3 and args[3] is not None
+        if has_offset and nodes.root_of(self.node(args[0])).op == "placeholder":
+            raise UnreplayableError("it calls as_strided on an input, whose offset has no guard")
         return self._operand(args), {name: self._operand(value) for name, value in kwargs.items()}
 
     def add(self, op: Any, operands: tuple[Any, Any], args: Any, kwargs: Any, result: Any) -> None:
@@ -141,7 +151,7 @@ class Tape:
     def _check_memory(self, node: Node, result: Any, args: Any) -> None:
         """An op that has no rule may hand an operand back, and its schema need not say so."""
         op = node.target
-        if str(op) in RULES or effects.may_give_view(op) or effects.writes(op):
+        if effects.op_name(node) in RULES or effects.may_give_view(op) or effects.writes(op):
             return
         results = result if isinstance(result, list | tuple) else [result]
         tensors = [[x for x in side if isinstance(x, torch.Tensor)] for side in (results, args)]
@@ -196,5 +206,3 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
             raise UnreplayableError(f"it indexes with a mask, so {_SHAPED_BY_VALUES}")
     elif torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
         raise UnreplayableError(f"it calls {op._opname}, and {_SHAPED_BY_VALUES}")
-    elif op._opname.startswith("as_strided") and len(args) > 3 and args[3] is not None:
-        raise UnreplayableError("it calls as_strided with an offset")

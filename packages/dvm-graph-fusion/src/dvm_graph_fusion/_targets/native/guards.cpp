@@ -1,5 +1,6 @@
 #include "guards.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -7,9 +8,17 @@
 namespace {
 
 // _routes/fuse/record/guards.py writes the code, and says what these mean.
-enum Read { DICT, SEQUENCE, NAMESPACE, ITEM, ATTRIBUTE, CALL, SETTING };
+enum Read { DICT, SEQUENCE, NAMESPACE, ITEM, ATTRIBUTE, CALL, SETTING, ADDRESS };
 enum Test { IS, EQUALS, EMPTY, DISTINCT, TYPED, SAME, ANY };
-constexpr int TEST_BITS = 3;
+constexpr int TEST_BITS = 3, TEST_MASK = 7;
+
+// Until Python 3.13, each change to a dict gives it a number that no dict has had (PEP 509).
+uint64_t version_of(PyObject* dict) {
+  return Py_Version < 0x030d0000 ? reinterpret_cast<const uint64_t*>(dict)[3] : 0;
+}
+
+// A dict's length is where a list has its own.
+bool is_empty(PyObject* container) { return !Py_SIZE(container) || !PyObject_Size(container); }
 
 bool equal(PyObject* a, PyObject* b) {
   if (a == b) return true;
@@ -52,8 +61,8 @@ class Matcher {
  public:
   const int32_t* at;
 
-  Matcher(const int32_t* code, PyObject* const* constants, PyObject* root)
-      : at(code + 1), constants(constants), distinct(code[0]) {
+  Matcher(const int32_t* code, uint64_t* notes, PyObject* const* constants, PyObject* root)
+      : at(code + 1), code(code), notes(notes), constants(constants), distinct(code[0]) {
     loaded.reserve(code[0]);
     loaded.push_back(Py_NewRef(root));
   }
@@ -74,6 +83,7 @@ class Matcher {
       case ATTRIBUTE: return test_new(PyObject_GetAttr(owner, constants[operand]));
       case CALL: return test_new(PyObject_CallFunctionObjArgs(constants[operand], owner, nullptr));
       case SETTING: return test_new(PyObject_CallNoArgs(owner));
+      case ADDRESS: return distinct.insert(PyLong_AsVoidPtr(owner));
     }
     fail(PyExc_ValueError, "malformed guards");
   }
@@ -86,19 +96,21 @@ class Matcher {
   }
 
  private:
+  const int32_t* code;
+  uint64_t* notes;  // a word for each of the code's
   PyObject* const* constants;
   std::vector<PyObject*> loaded;
   AddressSet distinct;
 
   [[gnu::always_inline]] inline bool test(PyObject* value) {
     const int32_t word = *at++, operand = word >> TEST_BITS;
-    const Test kind = Test(word & ((1 << TEST_BITS) - 1));
+    const Test kind = Test(word & TEST_MASK);
     if (kind <= EQUALS)
       return value == constants[operand] || (kind == EQUALS && equal(value, constants[operand]));
     if (kind == SAME) return value == loaded[operand];
     if (kind == ANY) return true;
     if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != constants[operand]) return false;
-    if (kind == EMPTY) return PyObject_Size(value) == 0;
+    if (kind == EMPTY) return is_empty(value);
     if (kind == DISTINCT && !distinct.insert(value)) return false;
     loaded.push_back(Py_NewRef(value));
     return true;
@@ -115,11 +127,36 @@ class Matcher {
     return test(value);
   }
 
+  // A dict that passed before and has not changed still holds the same objects. So only those that
+  // are not constants are tested again. The notes have its version, their count, and for each its
+  // test's place and its address.
   bool test_dict(PyObject* dict, Py_ssize_t size) {
-    if (PyDict_Size(dict) != size) return false;
-    PyObject *key, *value;
-    for (Py_ssize_t position = 0; size--;)
-      if (!PyDict_Next(dict, &position, &key, &value) || !test(key) || !test(value)) return false;
+    if (!PyDict_Check(dict) || Py_SIZE(dict) != size) return false;
+    const int32_t* const tests = at;
+    uint64_t* const note = notes + (tests - 3 - code);
+    const uint64_t version = version_of(dict);
+    if (version && note[0] == version) {
+      for (const uint64_t *next = note + 2, *end = next + 2 * note[1]; next < end; next += 2) {
+        at = tests + next[0];
+        if (!test(reinterpret_cast<PyObject*>(next[1]))) return false;
+      }
+      at = tests + 2 * size;
+      return true;
+    }
+    std::vector<uint64_t> varying;
+    PyObject* pair[2];
+    for (Py_ssize_t position = 0, left = size; left--;) {
+      if (!PyDict_Next(dict, &position, &pair[0], &pair[1])) return false;
+      for (PyObject* member : pair) {
+        if ((*at & TEST_MASK) > EQUALS) 
+          varying.insert(varying.end(), {uint64_t(at - tests), uintptr_t(member)});
+        if (!test(member)) return false;
+      }
+    }
+    if (Py_ssize_t(varying.size()) <= 2 * size) {
+      note[0] = version, note[1] = varying.size() / 2;
+      std::copy(varying.begin(), varying.end(), note + 2);
+    }
     return true;
   }
 
@@ -192,16 +229,18 @@ PyObject* match_guards(PyObject*, PyObject* args) {
   return guarded([&] {
     const char* bytes;
     Py_ssize_t size;
-    PyObject *constants, *root;
-    if (!PyArg_ParseTuple(args, "y#O!O", &bytes, &size, &PyTuple_Type, &constants, &root))
+    PyObject *notes, *constants, *root;
+    if (!PyArg_ParseTuple(args, "y#YO!O", &bytes, &size, &notes, &PyTuple_Type, &constants, &root))
       throw PythonError{};
+    if (PyByteArray_Size(notes) != 2 * size) fail(PyExc_ValueError, "malformed guards");
     const int32_t *code = reinterpret_cast<const int32_t*>(bytes), *end = code + size / 4;
     // A tuple's members follow its fixed part. A call for each of them would double the time.
     static const Py_ssize_t fixed_bytes = as_int(
         own(PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyTuple_Type), "__basicsize__"))
             .get());
     const char* members = reinterpret_cast<const char*>(constants) + fixed_bytes;
-    Matcher matcher(code, reinterpret_cast<PyObject* const*>(members), root);
+    Matcher matcher(code, reinterpret_cast<uint64_t*>(PyByteArray_AsString(notes)),
+                    reinterpret_cast<PyObject* const*>(members), root);
     while (matcher.at < end)
       if (!matcher.step()) return PyLong_FromSsize_t(matcher.at - code - 1);
     return matcher.take_loaded();

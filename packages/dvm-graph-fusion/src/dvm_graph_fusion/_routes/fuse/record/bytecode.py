@@ -1,5 +1,6 @@
 """What each line of a function names, read from its bytecode."""
 
+import copy
 import dis
 import functools
 import sys
@@ -40,13 +41,14 @@ class Line:
     attributes: list[str] = field(default_factory=list)
     """Of other objects. A string that could be one counts too."""
     stored: list[str] = field(default_factory=list)
+    enclosed: list[str] = field(default_factory=list)
     has_id_as_key: bool = False
 
 
 def instructions(code: CodeType) -> list[Instruction]:
     """Alike in each Python. ``dis`` takes ten times as long, which is most of a recording."""
     raw, found, high = code.co_code, [], 0
-    variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
     for start, end, line in code.co_lines():
         for offset in range(start, end, 2):
             if (op := raw[offset]) == _CACHE:
@@ -60,6 +62,8 @@ def instructions(code: CodeType) -> list[Instruction]:
                 found.append(Instruction(offset, line, name, value))
             elif op in _CONSTANT:
                 found.append(Instruction(offset, line, name, code.co_consts[argument]))
+            elif op in dis.hasfree:
+                found.append(Instruction(offset, line, name, variables[argument]))
             elif op in _LOCAL:
                 verbs = [word for word in name.split("_") if word in ("LOAD", "STORE", "DELETE")]
                 slots = (argument >> 4, argument & 15) if len(verbs) == 2 else (argument,)
@@ -80,7 +84,7 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
 def _lines_of(code: CodeType, _: bytes) -> dict[int | None, Line]:
     steps = instructions(code)
     if not _SIMPLIFIED.isdisjoint(code.co_names):
-        steps = _simplified(steps)
+        steps = _simplified(steps, code.co_filename == copy.__file__)
     lines: dict[int | None, Line] = defaultdict(Line)
     imported = defaultdict(list)
     for position, step in enumerate(steps):
@@ -116,6 +120,10 @@ def _lines_of(code: CodeType, _: bytes) -> dict[int | None, Line]:
         elif op == "LOAD_CONST":
             members = value if isinstance(value, tuple | frozenset) else (value,)
             lines[number].attributes += [text for text in members if isinstance(text, str)]
+        elif op == "LOAD_DEREF":
+            lines[number].enclosed.append(value)
+        elif op == "STORE_DEREF":
+            lines[number].stored.append(value)
         elif op == "ID_AS_KEY":
             lines[number].has_id_as_key = True
         elif op == "MATCH_CLASS":  # A pattern reads attributes by names that the class gives.
@@ -123,8 +131,21 @@ def _lines_of(code: CodeType, _: bytes) -> dict[int | None, Line]:
     return dict(lines)
 
 
-def _simplified(steps: list[Instruction]) -> list[Instruction]:
-    """``getattr(a.b, "c")`` computes no name, so it is read as ``a.b.c``; and ``id`` may be a key."""
+@functools.lru_cache(MAX_CODES)
+def attributes_of_free(code: CodeType, name: str) -> list[tuple[str, ...]] | None:
+    """Those taken from a variable of its closure; or None, if that is used in any other way."""
+    steps, found = instructions(code), []
+    for position, step in enumerate(steps):
+        if step.value == name and step.op.endswith(("_DEREF", "_CLOSURE", "_FAST")):
+            end = _after_chain(steps, position)
+            if step.op != "LOAD_DEREF" or end == position + 1:
+                return None
+            found.append(tuple(later.value for later in steps[position + 1 : end]))
+    return found
+
+
+def _simplified(steps: list[Instruction], ids_are_keys: bool) -> list[Instruction]:
+    """``getattr(a.b, "c")`` computes no name, and is read as ``a.b.c``. Marks ids as keys."""
     steps = [step for step in steps if step.op != "PRECALL"]
     dropped = set()
     for position, step in enumerate(steps):
@@ -134,7 +155,7 @@ def _simplified(steps: list[Instruction]) -> list[Instruction]:
         if after == position + 1:
             continue
         if step.value == "id":
-            if steps[after].op == "CALL" and _is_key(steps, position, after + 1):
+            if ids_are_keys or (steps[after].op == "CALL" and _is_key(steps, position, after + 1)):
                 steps[position] = step._replace(op="ID_AS_KEY")
         elif steps[after].op == "LOAD_CONST":
             call = _after_chain(steps, after + 1)  # past a default

@@ -71,8 +71,13 @@ class _Reader:
         self.stores = Counter(step.value for step in self.steps if step.op in _STORES)
         self.sites: dict[int, Site] = {}
         self.stack: list[Entry] = []
-        self.observed = {name for name in parameters if self.stores[name] or name in code.co_cellvars}
-        self.variables = {name: Formula(operator.itemgetter(name), frozenset([name])) for name in parameters - self.observed}
+        self.observed = {
+            name for name in parameters if self.stores[name] or name in code.co_cellvars
+        }
+        self.variables = {
+            name: Formula(operator.itemgetter(name), frozenset([name]))
+            for name in parameters - self.observed
+        }
         self.has_a_value = set(inspect.getargs(code).args)
         self.has_a_value.update(filter(None, inspect.getargs(code)[1:]))
         """Or may have, before the one place that stores to it."""

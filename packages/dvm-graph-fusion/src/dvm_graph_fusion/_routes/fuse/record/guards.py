@@ -8,8 +8,9 @@ its path at each call, and so is not kept alive.
 import array
 import bisect
 import enum
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ Path = str | tuple[Any, str, Any]
 """A name; or a path, a format and a key. It becomes text only if it is reported."""
 
 _TEST_BITS = 3
+_ADDRESSES = range(1 << 22, 1 << 57, 8)
 
 
 class Read(enum.IntEnum):
@@ -40,6 +42,8 @@ class Read(enum.IntEnum):
     """What the operand gives for the object."""
     SETTING = 6
     """What the object gives when called."""
+    ADDRESS = 7
+    """It has no test: no distinct object may have this number as its id."""
 
 
 class Test:
@@ -55,6 +59,7 @@ class GuardWriter:
         self.distinct: list[int] = []
         self.loaded_paths: list[Path] = ["the call"]
         self._numbers = {id(ABSENT): 0}
+        self._addresses = 0
         self._starts: list[int] = []
         self._reads: list[tuple[Path, str, Sequence[Any]]] = []
 
@@ -87,18 +92,29 @@ class GuardWriter:
         self.loaded_paths.append(path)
         return len(self.loaded) - 1
 
+    def guard_ids(self) -> None:
+        """For code that uses ids as keys: any number that could be one must stay whose it is."""
+        owners = {id(self.loaded[source]): source for source in self.distinct}
+        for address in set(addresses_in(self.constants)):
+            if (source := owners.get(address)) is None:
+                self.read(Read.ADDRESS, ~self.constant(address), 0, "an id", "", ())
+            else:
+                self.read(Read.CALL, source, self.constant(id), self.loaded_paths[source], "", ())
+                self.test(Test.EQUALS, address)
+            self._addresses += 1
+
     def finish(self, tensors: Sequence[Source]) -> "Guards":
         """The layouts of ``tensors`` are guarded too."""
-        self.code[0] = len(self.loaded)
+        self.code[0] = len(self.loaded) + self._addresses
         return Guards(self, tensors)
 
 
 class Guards:
     def __init__(self, writer: GuardWriter, tensors: Sequence[Source]) -> None:
         self._code = array.array("i", writer.code).tobytes()
-        self._constants = tuple(writer.constants)
         self._starts, self._reads = array.array("i", writer._starts), writer._reads
-        self._match = native().match_guards
+        notes, constants = bytearray(2 * len(self._code)), tuple(writer.constants)
+        self._match = functools.partial(native().match_guards, self._code, notes, constants)
         self._tensors = picker(tensors)
         self._tensor_paths = [writer.loaded_paths[source] for source in tensors]
         self._examples = [_describe(writer.loaded[source]) for source in tensors]
@@ -106,14 +122,14 @@ class Guards:
 
     def match(self, root: Any) -> list[Any] | None:
         """The objects at the recorded paths, if all is as it was."""
-        loaded = self._match(self._code, self._constants, root)
+        loaded = self._match(root)
         if type(loaded) is int or not self._check_tensors(*self._tensors(loaded)):
             return None
         return loaded
 
     def difference(self, root: Any) -> Path:
         """Where a match failed."""
-        loaded = self._match(self._code, self._constants, root)
+        loaded = self._match(root)
         if type(loaded) is not int:
             now = zip(self._tensors(loaded), self._examples, self._tensor_paths, strict=True)
             return next((path for x, then, path in now if _describe(x) != then), "a tensor")
@@ -133,6 +149,14 @@ def path_text(path: Path) -> str:
     if text.endswith(("._modules", "._parameters", "._buffers")):
         return f"{text.rpartition('.')[0]}.{key}"
     return text + form.format(key)
+
+
+def addresses_in(values: Iterable[Any]) -> Iterator[int]:
+    for value in values:
+        if type(value) is tuple:
+            yield from addresses_in(value)
+        elif type(value) is int and value in _ADDRESSES:
+            yield value
 
 
 def is_argument(path: Path) -> bool:

@@ -65,8 +65,12 @@ def number_arguments(args: Any, kwargs: Any) -> dict[Key, str]:
 class VaryingNumbers:
     def __init__(self, function: Any, args: Any, kwargs: Any, changing: Collection[Key]) -> None:
         self.nodes: dict[Node, Number] = {}
-        self._code, self._keys = _parameters(function, number_arguments(args, kwargs) if changing else ())
-        self._given = {n: args[k] if isinstance(k, int) else kwargs[k] for n, k in self._keys.items()}
+        self._code, self._keys = _parameters(
+            function, number_arguments(args, kwargs) if changing else ()
+        )
+        self._given = {
+            n: args[k] if isinstance(k, int) else kwargs[k] for n, k in self._keys.items()
+        }
         self._uses = uses_of(self._code, set(self._keys)) if self._keys else Uses({}, [], set())
         self._varying = {name for name in self._uses.unobserved if self._keys[name] in changing}
         self.is_looking = bool(self._varying)

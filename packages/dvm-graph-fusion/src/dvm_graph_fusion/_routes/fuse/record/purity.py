@@ -76,6 +76,14 @@ _DESCRIPTORS = (
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_SETTING_ENDINGS = (
+    "_enabled",
+    "_algorithms",
+    "_tf32",
+    "_deterministic",
+    "_benchmark",
+    "_precision",
+)
 _HEAP_TYPE = 1 << 9
 
 
@@ -114,7 +122,7 @@ def setting_behind(function: Any) -> Callable[[], Any] | None:
     name = getattr(function, "__name__", "")
     if name in ("_abc_instancecheck", "_abc_subclasscheck"):
         return abc.get_cache_token
-    is_getter = name.startswith("_get_") and name.endswith(("_enabled", "_algorithms", "_tf32"))
+    is_getter = name.startswith("_get_") and name.endswith(_SETTING_ENDINGS)
     if (is_getter or name == "get_num_threads") and function is getattr(torch._C, name, None):
         return function
     return None

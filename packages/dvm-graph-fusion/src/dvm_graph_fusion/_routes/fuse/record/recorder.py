@@ -1,8 +1,7 @@
 """Runs the user's real call under all the watchers, and says if it can be replayed."""
 
-import gc
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch.fx import Graph, Node
 from ..errors import Reason, UnreplayableError
 from ..tape import CUSTOM_FUNCTION, Tape
 from .calls import CallWatcher
-from .guards import Guards, Path, Source, is_argument, path_text
+from .guards import Guards, Path, Source, addresses_in, is_argument, path_text
 from .modes import Modes
 from .numbers import Arithmetic, Key, VaryingNumbers
 from .ops import OpWatcher
@@ -23,7 +22,6 @@ from .tracer import Tracer
 
 Root = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """The callable and its arguments. Every path starts here."""
-MIN_ADDRESS = 1 << 22
 
 
 class Recorded(NamedTuple):
@@ -66,9 +64,6 @@ class Recorder:
         self.tracer = Tracer(session, self.state, modes, self.numbers)
         on_call = self.tracer.on_call
         torch.clear_autocast_cache()  # A cast that an earlier call made has no path.
-        # A finalizer would pass for the call's own code, at a time that nobody can repeat.
-        collects = gc.isenabled()
-        gc.disable()
         # Python 3.12 reports opcodes only if some frame asked before tracing began.
         sys._getframe().f_trace_opcodes = self.numbers.is_looking
         modes.push()
@@ -81,8 +76,6 @@ class Recorder:
             else:
                 session.refuse(UnreplayableError("something else took over Python's tracing"))
             modes.remove()
-            if collects:
-                gc.enable()
 
     def finish(self, result: Any) -> Recorded | Reason:
         try:
@@ -103,6 +96,8 @@ class Recorder:
         state, tape, writer = self.state, self.tape, self.state.writer
         arithmetic = self.numbers.finish()
         state.finish(self.numbers.varying)
+        if self.tracer.has_id_as_key:
+            writer.guard_ids()
         guards = writer.finish(list(self.inputs.values()))
         if (changed := self._changed(guards)) is not None:
             location = self.tracer.location_of(_last_name(changed))
@@ -110,8 +105,8 @@ class Recorder:
 
         tensors: list[torch.Tensor] = []
         template = Template(result, state.sources, tensors)
-        if self.tracer.has_id_as_key and _has_address([*writer.constants, *template.constants]):
-            raise UnreplayableError("it looks objects up by their id() in something that lasts")
+        if self.tracer.has_id_as_key and any(addresses_in(template.constants)):
+            raise UnreplayableError("it returns what may be an id()")
         outputs = [tape.node(tensor) for tensor in tensors]
         for node, tensor in zip(outputs, tensors, strict=True):
             if tensor.requires_grad:
@@ -121,7 +116,9 @@ class Recorder:
             raise UnreplayableError(CUSTOM_FUNCTION)
         tape.graph.output(outputs)
         numbers = list(self.numbers.nodes)
-        return Recorded(guards, tape.graph, self.inputs, tape.constants, numbers, arithmetic, template)
+        return Recorded(
+            guards, tape.graph, self.inputs, tape.constants, numbers, arithmetic, template
+        )
 
     def _changed(self, guards: Guards) -> Path | None:
         """The guards were written before each object could change, so they must hold now."""
@@ -146,13 +143,6 @@ class Recorder:
         self.inputs[node] = source
         self.tape.bind(tensor, node)
         return node
-
-
-def _has_address(values: Iterable[Any]) -> bool:
-    return any(
-        _has_address(value) if type(value) is tuple else type(value) is int and value >= MIN_ADDRESS
-        for value in values
-    )
 
 
 def _last_name(path: Path) -> Any:

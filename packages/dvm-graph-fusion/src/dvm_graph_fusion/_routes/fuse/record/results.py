@@ -59,7 +59,9 @@ class Template:
 
 
 class _Planner:
-    def __init__(self, template: Template, sources: Mapping[int, Source], tensors: list[Any]) -> None:
+    def __init__(
+        self, template: Template, sources: Mapping[int, Source], tensors: list[Any]
+    ) -> None:
         self.template, self.sources, self.tensors = template, sources, tensors
         self.slots: dict[int, int] = {}
 
@@ -72,10 +74,9 @@ class _Planner:
         elif source is not None or _is_immutable(value):
             return self._constant(value)
         elif kind in TENSOR_TYPES:
-            if vars(value):
-                raise UnreplayableError("it returns a tensor that it has given attributes")
             self.template._tensors.append(self._reserve(value))
             self.tensors.append(value)
+            self._attributes(value)
         else:
             self._new_object(value)
         return self.slots[id(value)]
@@ -96,13 +97,17 @@ class _Planner:
             self._step(0, _fill_dict, slot, *items)
         elif base is list:
             self._step(0, _fill_list, slot, *map(self.slot, list.__iter__(value)))
-        if kind.__dictoffset__ and (members := object.__getattribute__(value, "__dict__")):
-            names = self._constant(tuple(members))
-            self._step(0, _fill_attributes, slot, names, *map(self.slot, members.values()))
+        if kind.__dictoffset__:
+            self._attributes(value)
         for ancestor in kind.__mro__:
             for field in vars(ancestor).values() if "__slots__" in vars(ancestor) else ():
                 if type(field) is types.MemberDescriptorType and hasattr(value, field.__name__):
                     self._step(0, field.__set__, slot, self.slot(field.__get__(value)))
+
+    def _attributes(self, value: Any) -> None:
+        if members := object.__getattribute__(value, "__dict__"):
+            names, values = self._constant(tuple(members)), map(self.slot, members.values())
+            self._step(0, _fill_attributes, self.slots[id(value)], names, *values)
 
     def _is_known(self, kind: type) -> bool:
         """A class that the call defined is another at each call."""

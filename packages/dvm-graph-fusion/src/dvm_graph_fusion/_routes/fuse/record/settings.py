@@ -1,4 +1,4 @@
-"""torch's own modes and settings, which decide what ops a call runs, or that it must run eagerly."""
+"""torch's own modes and settings, which decide what ops a call runs, and if it may be replayed."""
 
 import functools
 import sys
@@ -20,8 +20,8 @@ _get_cudnn_sdp_enabled _get_overrideable_sdp_enabled _get_fa3_sdp_enabled _get_s
 _get_math_sdp_allow_fp16_bf16_reduction is_autocast_cache_enabled
 """.split()  # noqa: SIM905
 _CUDA_GETTERS = """
-_cuda_getDevice _get_cublas_allow_fp16_accumulation _get_cublas_allow_bf16_reduced_precision_reduction
-_get_cublas_allow_fp16_reduced_precision_reduction
+_cuda_getDevice _get_cublas_allow_fp16_accumulation
+_get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_reduced_precision_reduction
 """.split()  # noqa: SIM905
 _MONITORING: Any = getattr(sys, "monitoring", None)
 

@@ -20,9 +20,10 @@ from typing import Any
 
 import torch
 
+from ...._targets import TARGETS
 from ..errors import UnreplayableError
 from . import purity
-from .bytecode import Chain, Line
+from .bytecode import Chain, Line, attributes_of_free
 from .guards import ABSENT, GuardWriter, Path, Read, Source, Test, path_text
 
 # Every call checks them all again.
@@ -57,6 +58,7 @@ _CONTENTS: dict[type, Callable[[Any], Any]] = {
     float: float.__float__,
     str: str.__str__,
 }
+_WITH_ATTRIBUTES = (types.SimpleNamespace, functools.partial)
 _REMADE = (tuple, slice, types.MethodType, types.MappingProxyType)
 """Their identity means nothing."""
 
@@ -171,6 +173,12 @@ class State:
         else:
             self._test_rarer(value, path, name)
 
+    def _test_key(self, key: Any, path: Path) -> None:
+        if issubclass(type(key), type):  # A table by class, whose keys are not called.
+            self.writer.test(Test.IS, key)
+        else:
+            self._test(key, path)
+
     def _test_rarer(self, value: Any, path: Path, name: str | None) -> None:
         writer, kind = self.writer, type(value)
         if kind is types.FunctionType:
@@ -265,7 +273,8 @@ class State:
             if namespace is not sys.modules and package not in ("torch", "math", "operator"):
                 raise UnreplayableError(f"it may read any attribute of the module {package}")
             for name in self._strings & namespace.keys():
-                self._module_member(namespace, name, path)
+                if not isinstance(namespace[name], types.ModuleType) or name in TARGETS:
+                    self._module_member(namespace, name, path)
         self._drain()
 
     def _follow(self, chain: Chain, frame: types.FrameType) -> None:
@@ -281,8 +290,10 @@ class State:
             namespace = frame.f_builtins
         if name in purity.COMPUTED_ACCESS and name != "format":
             self._compute_names()
+        self._walk(namespace, name, chain.attributes, path)
 
-        remaining = list(chain.attributes)
+    def _walk(self, namespace: dict[str, Any], name: str, attributes: Any, path: str) -> None:
+        remaining = list(attributes)
         while remaining and _is_plain_member(module := namespace.get(name), remaining[0]):
             self._item(namespace, name, path, is_passed=True)
             namespace, name = vars(module), remaining.pop(0)
@@ -295,7 +306,9 @@ class State:
         for attribute in remaining:
             self._name(attribute)
 
-    def _item(self, namespace: dict[str, Any], key: Any, path: Path, is_passed: bool = False) -> None:
+    def _item(
+        self, namespace: dict[str, Any], key: Any, path: Path, is_passed: bool = False
+    ) -> None:
         """``is_passed`` is for a module that the code only takes an attribute from."""
         if (id(namespace), key, is_passed) in self._items:
             return
@@ -333,7 +346,7 @@ class State:
             keys = list(map(_label, dict.keys(value)))
             self.writer.read(Read.DICT, source, len(keys), path, "[{!r}]", keys)
             for label, (key, member) in zip(keys, dict.items(value), strict=True):
-                self._test(key, path)
+                self._test_key(key, path)
                 self._test(member, (path, "[{!r}]", label))
         else:
             members = list((list if isinstance(value, list) else tuple).__iter__(value))
@@ -348,7 +361,9 @@ class State:
         if issubclass(base, dict | list | tuple):
             self._container(source, value, path)
         is_in_order = base is collections.OrderedDict and dict.__len__(value) < 2
-        if base in _CONTENTS and not is_in_order:
+        if base in (set, frozenset):
+            self._set(source, _CONTENTS[base], value, path)
+        elif base in _CONTENTS and not is_in_order:
             self._call(source, value, _CONTENTS[base], path)
         for name in _FIELDS.get(base, ()):
             self._call(source, value, vars(base)[name].__get__, (path, ".{}", name))
@@ -357,10 +372,18 @@ class State:
                 for name, slot in vars(ancestor).items():
                     if type(slot) is types.MemberDescriptorType:
                         self._call(source, value, slot.__get__, (path, ".{}", name), name)
-        if kind.__dictoffset__ and base is not threading.local and base is not kind:
+        is_subclass = base is not kind and base is not threading.local
+        if kind.__dictoffset__ and (is_subclass or base in _WITH_ATTRIBUTES):
             self._attributes(source, value, path)
-        elif base in (types.SimpleNamespace, functools.partial):
-            self._attributes(source, value, path)
+
+    def _set(self, source: Source, listed: Callable[[Any], Any], value: Any, path: Path) -> None:
+        writer, members = self.writer, listed(value)
+        writer.read(Read.CALL, source, writer.constant(listed), path, "", ())
+        writer.read(
+            Read.SEQUENCE, writer.load(Test.TYPED, members, path), len(members), path, "", ()
+        )
+        for member in members:
+            self._test_key(member, path)
 
     def _attributes(self, source: Source, value: Any, path: Path) -> None:
         writer, members = self.writer, object.__getattribute__(value, "__dict__")
@@ -397,14 +420,17 @@ class State:
 
     def _member(self, source: Source, members: dict[str, Any], name: str, path: Path) -> None:
         path = (path, ".{}", name)
-        self.writer.read(Read.ITEM, source, self.writer.constant(sys.intern(str.__str__(name))), path, "", ())
+        self.writer.read(
+            Read.ITEM, source, self.writer.constant(sys.intern(str.__str__(name))), path, "", ()
+        )
         self._test(members.get(name, ABSENT), path, name)
 
     def _tensor(self, source: Source, tensor: torch.Tensor, path: Path) -> None:
         self._named_attributes(source, tensor, path)
 
     def _transparent(self, source: Source, ours: Transparent, path: Path) -> None:
-        self._attribute(source, ours, "function", path)
+        if ours.function is not None:
+            self._attribute(source, ours, "function", path)
 
     def _bound_native(self, source: Source, method: Any, path: Path) -> None:
         self._attribute(source, method, "__name__", path)
@@ -445,18 +471,38 @@ class State:
             for name, cell in zip(code.co_freevars, cells, strict=True):
                 if id(cell) in self.sources:
                     writer.same(self.sources[id(cell)])
+                elif _holds_module(cell) and (chains := attributes_of_free(code, name)) is not None:
+                    self._queue.append(
+                        (self._module_cell, writer.load(Test.TYPED, cell, name), cell, name, chains)
+                    )
                 else:
                     self._load(cell, name, self._cell)
 
     def _cell(self, source: Source, cell: types.CellType, path: Path) -> None:
-        self._call(source, cell, _cell_contents, path)
+        self.writer.read(
+            Read.ATTRIBUTE, source, self.writer.constant("cell_contents"), path, "", ()
+        )
+        self._test((*gc.get_referents(cell), ABSENT)[0], path)
+
+    def _module_cell(self, source: Source, cell: Any, name: str, chains: Any) -> None:
+        """An enclosing function has imported it."""
+        self.writer.read(
+            Read.ATTRIBUTE, source, self.writer.constant("cell_contents"), name, "", ()
+        )
+        self.writer.test(Test.IS, module := cell.cell_contents)
+        for first, *rest in chains:
+            self._when_named(
+                _Spelled(first), self._walk, vars(module), first, rest, f"{name}.{first}"
+            )
 
     def _class(self, kind: type) -> None:
         if (id(kind), "class", False) in self._items or purity.is_native_class(kind):
             return
         self._items.add((id(kind), "class", False))
         writer, path = self.writer, kind.__name__
-        writer.read(Read.ATTRIBUTE, ~writer.constant(kind), writer.constant("__mro__"), path, "", ())
+        writer.read(
+            Read.ATTRIBUTE, ~writer.constant(kind), writer.constant("__mro__"), path, "", ()
+        )
         writer.test(Test.IS, kind.__mro__)
         members = gc.get_referents(vars(kind))[0]
         source, is_library = ~writer.constant(members), purity.is_library_class(kind)
@@ -530,7 +576,6 @@ class State:
 
 
 _native_base = functools.lru_cache(1024)(purity.native_base)
-_cell_contents = vars(types.CellType)["cell_contents"].__get__
 
 
 def _refuse(value: Any, path: Path) -> None:
@@ -544,6 +589,10 @@ def _is_flat(members: tuple[Any, ...]) -> bool:
 
 def _is_plain_member(module: Any, name: str) -> bool:
     return type(module) is types.ModuleType and name != "__dict__"
+
+
+def _holds_module(cell: types.CellType) -> bool:
+    return [type(held) for held in gc.get_referents(cell)] == [types.ModuleType]
 
 
 def _label(key: Any) -> Any:

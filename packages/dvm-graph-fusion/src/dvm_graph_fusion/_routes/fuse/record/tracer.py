@@ -32,7 +32,10 @@ def _trusted() -> set[CodeType]:
     functions += [torch.cuda.is_available, torch.cuda.is_bf16_supported, torch.cuda.current_device]
     functions += [torch.cuda.get_device_capability, torch.cuda.is_current_stream_capturing]
     functions += [torch.get_default_device, torch.Tensor.__hash__, enum.Enum.__hash__]
-    functions += [torch._functorch.utils.unwrap_dead_wrappers, torch.overrides.handle_torch_function]
+    functions += [
+        torch._functorch.utils.unwrap_dead_wrappers,
+        torch.overrides.handle_torch_function,
+    ]
     return {function.__code__ for function in [*functions, inspect.signature]}
 
 
@@ -132,7 +135,7 @@ class Tracer:
         if is_users(filename := frame.f_code.co_filename):
             location = f"{filename}:{frame.f_lineno}"
             self._stores.update(dict.fromkeys(line.stored, location))
-            for name in (*line.attributes, *(chain.root for chain in line.chains)):
+            for name in (*line.attributes, *line.enclosed, *(chain.root for chain in line.chains)):
                 self._mentions.setdefault(name, location)
 
 

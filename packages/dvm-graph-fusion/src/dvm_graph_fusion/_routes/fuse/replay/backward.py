@@ -36,6 +36,8 @@ class Joint:
 
     graph: Graph
     inputs: list[Node]
+    origins: dict[Node, Node]
+    """The segment's own node, for each of the forward's."""
     tangents: list[Node] = field(default_factory=list)
     kept: set[Node] = field(default_factory=set)
     """The values whose memory eager's backward needs, so that nobody may write to it."""
@@ -45,7 +47,9 @@ class Joint:
 
 def joint_graph(segment: Segment, values: Sequence[Any]) -> Joint:
     graph, copies = nodes.subgraph(segment.inputs, segment.nodes)
-    joint = Joint(graph, [copies[node] for node in segment.inputs])
+    joint = Joint(
+        graph, [copies[node] for node in segment.inputs], {new: old for old, new in copies.items()}
+    )
     tape = Tape(graph, _no_input)
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         leaves = [
@@ -71,7 +75,9 @@ def _no_input(tensor: torch.Tensor) -> Node:
 
 
 class _Forward:
-    def __init__(self, segment: Segment, joint: Joint, copies: dict[Node, Node], tape: Tape) -> None:
+    def __init__(
+        self, segment: Segment, joint: Joint, copies: dict[Node, Node], tape: Tape
+    ) -> None:
         self.segment, self.joint, self.copies, self.tape = segment, joint, copies, tape
         self.values: dict[Node, Any] = {}
         self.saved: list[torch.Tensor] = []
@@ -110,7 +116,7 @@ class _Forward:
 
         torch._C._set_grad_enabled(is_differentiable)
         try:
-            values[node] = result = node.target(*args, **kwargs)  # type: ignore[operator]
+            values[node] = result = nodes.under_autograd(node)(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise OpError from error
         if isinstance(result, torch.Tensor):
@@ -138,7 +144,10 @@ class _Forward:
             if _is_same_view(value, saved):
                 self.tape.bind(saved, self.copies[node])
                 self.joint.kept.add(nodes.root_of(self.copies[node]))
-                if node.meta.get("overwritten_by") not in (None, saver) and node.op != "placeholder":
+                if (
+                    node.meta.get("overwritten_by") not in (None, saver)
+                    and node.op != "placeholder"
+                ):
                     self.joint.spoiled.add(node)
                 return
 
@@ -178,7 +187,10 @@ def _record_backward(
     is_wanted = [node in segment.differentiable for node in segment.inputs]
     wanted = [leaf for leaf, flag in zip(leaves, is_wanted, strict=True) if flag]
     with _watched(tape):
-        found = iter(_compat.gradients(results, wanted, tangents))
+        try:
+            found = iter(_compat.gradients(results, wanted, tangents))
+        except NotImplementedError as error:  # Eager raises it too, if there is a backward.
+            raise UnreplayableError(str(error)) from None
     gradients = [next(found) if flag else None for flag in is_wanted]
     if tape.constants:
         raise UnreplayableError("its backward makes a tensor of a list")

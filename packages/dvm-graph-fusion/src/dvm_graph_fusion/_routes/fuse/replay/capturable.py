@@ -49,7 +49,9 @@ class Capturable(NamedTuple):
 
 def capturable(graph: Graph) -> Capturable | None:
     inputs = graph.find_nodes(op="placeholder")
-    used = [node for node in graph.nodes if node.users and isinstance(node.meta.get("val"), Description)]
+    used = [
+        node for node in graph.nodes if node.users and isinstance(node.meta.get("val"), Description)
+    ]
     devices = {node.meta["val"].device for node in used if not _is_literal(node)}
     if len(devices) != 1 or not target_for(device := devices.pop()).has_cuda_graphs:
         return None
@@ -67,7 +69,9 @@ def capturable(graph: Graph) -> Capturable | None:
     if not all(value.device == device and _has_no_overlaps(value) for value in moved):
         return None
     busy = sum(map(_device_seconds, work))
-    graphed = max(busy + 2 * sum(map(_bytes, moved)) / BYTES_A_SECOND, HOST_REPLAY + HOST_COPY * len(moved))
+    graphed = max(
+        busy + 2 * sum(map(_bytes, moved)) / BYTES_A_SECOND, HOST_REPLAY + HOST_COPY * len(moved)
+    )
     if HOST_LAUNCH * len(work) < LEAST_GAIN * graphed:
         return None
     return Capturable(device, [n for n, flag in enumerate(is_fixed) if flag], copied, len(work))
@@ -77,7 +81,9 @@ def _is_literal(node: Node) -> bool:
     """The host reads it, and it is the same at every call."""
     is_constant = node.target in (torch.ops.aten.full.default, torch.ops.aten.scalar_tensor.default)
     readers = {effects.op_name(user) for user in node.users}
-    is_copied = any(name.startswith(("aten._to_copy", "aten.copy", "aten.index")) for name in readers)
+    is_copied = any(
+        name.startswith(("aten._to_copy", "aten.copy", "aten.index")) for name in readers
+    )
     return is_constant and not node.meta["val"].shape and not is_copied
 
 
@@ -108,12 +114,24 @@ def _has_no_overlaps(value: Description) -> bool:
 def _device_seconds(node: Node) -> float:
     operands = [operand.meta["val"] for operand in node.all_input_nodes]
     results = node.meta.get("val")
-    results = [x for x in (results if isinstance(results, list | tuple) and not isinstance(results, Description) else [results]) if isinstance(x, Description)]
+    results = [
+        x
+        for x in (
+            results
+            if isinstance(results, list | tuple) and not isinstance(results, Description)
+            else [results]
+        )
+        if isinstance(x, Description)
+    ]
     name = getattr(node.target, "_opname", "")
     sizes = sorted(map(_bytes, operands + results))
     if name in _INDEXING:
         sizes = [size for size in sizes if size < sizes[-1]]
-    speed = OPERATIONS_A_SECOND.get(operands[0].torch_dtype.itemsize, math.inf) if operands else math.inf
+    speed = (
+        OPERATIONS_A_SECOND.get(operands[0].torch_dtype.itemsize, math.inf)
+        if operands
+        else math.inf
+    )
     computing = _operations(name, operands, results) / speed
     return max(DEVICE_LAUNCH, sum(sizes) / BYTES_A_SECOND, computing)
 
@@ -126,7 +144,11 @@ def _operations(name: str, operands: list[Description], results: list[Descriptio
     if name == "convolution_backward":
         return 4 * operands[0].elements * math.prod(operands[2].shape[1:])
     if "attention" in name:
-        return (10 if "backward" in name else 4) * operands[0].elements * operands[1].shape[-2] if len(operands) > 1 else 0
+        return (
+            (10 if "backward" in name else 4) * operands[0].elements * operands[1].shape[-2]
+            if len(operands) > 1
+            else 0
+        )
     return 0
 
 

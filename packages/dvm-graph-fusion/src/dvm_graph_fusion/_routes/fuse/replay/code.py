@@ -40,6 +40,7 @@ def plain_code(segment: Segment, spoiled: Collection[Node] = ()) -> Run:
             copies[node] = data[node]
         else:
             nodes.copy_nodes(graph, [node], copies)
+            copies[node].target = nodes.under_autograd(node)
     for node in spoiled:
         nodes.add_node(graph, torch.autograd.graph.increment_version, (copies[node],))
     graph.output([copies[node] for node in results_of(segment)])

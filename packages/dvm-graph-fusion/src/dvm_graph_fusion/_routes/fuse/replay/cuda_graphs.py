@@ -7,7 +7,6 @@ stream share that memory.
 
 import contextlib
 import functools
-import gc
 import sys
 import threading
 import weakref
@@ -22,6 +21,7 @@ from torch.fx import Graph
 from .... import _compat
 from ...._ledger import LEDGER
 from ...._targets import target_for
+from ..collector import collector_paused
 from ..record.guards import picker
 from .capturable import Capturable, capturable
 
@@ -66,7 +66,10 @@ class _Graphed:
 
     def _capture(self, key: Any, inputs: list[Any]) -> "_Capture | None":
         """Only once this thread has run the code at these addresses, which sets libraries up."""
-        is_warm, self.last_key = self.last_key == (threading.get_ident(), key), (threading.get_ident(), key)
+        is_warm, self.last_key = (
+            self.last_key == (threading.get_ident(), key),
+            (threading.get_ident(), key),
+        )
         if not is_warm or self.credit < REPLAYS_FOR_A_CAPTURE or _is_another_thread_busy():
             return None
         self.credit -= REPLAYS_FOR_A_CAPTURE
@@ -139,10 +142,8 @@ class _Capture:
     def _capturing(self, sharing: "_Capture | None") -> Iterator[None]:
         current, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
         side.wait_stream(current)
-        collects = gc.isenabled()
-        gc.disable()  # To free another graph would end the capture.
         try:
-            with torch.cuda.stream(side):
+            with collector_paused(), torch.cuda.stream(side):  # To free a graph would end it.
                 with torch.inference_mode(False):  # The generator keeps tensors that this makes.
                     pool = sharing.graph.pool() if sharing else None
                     self.graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -152,8 +153,6 @@ class _Capture:
                     self.graph.capture_end()
         finally:
             current.wait_stream(side)
-            if collects:
-                gc.enable()
 
 
 class _Pool:
@@ -181,7 +180,9 @@ class _Copier:
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.as_strided([size if step else min(size, 1) for size, step in pairs], tensor.stride())
+    return tensor.as_strided(
+        [size if step else min(size, 1) for size, step in pairs], tensor.stride()
+    )
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:

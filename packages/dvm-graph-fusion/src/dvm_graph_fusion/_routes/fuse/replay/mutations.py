@@ -178,7 +178,11 @@ def _out_of_place(op: Any) -> Any:
     rule = RULES.get(str(functional))
     has_rule = rule is not None and rule.role in (Role.WORK, Role.CONSTANT)
     is_elementwise = torch.Tag.pointwise in functional.tags or name in _ELEMENTWISE
-    return functional if is_elementwise or (has_rule and name in ("copy", "fill", "masked_fill")) else None
+    return (
+        functional
+        if is_elementwise or (has_rule and name in ("copy", "fill", "masked_fill"))
+        else None
+    )
 
 
 def _use_targets_for_results(graph: Graph) -> None:

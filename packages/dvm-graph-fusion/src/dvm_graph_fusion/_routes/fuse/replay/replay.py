@@ -14,6 +14,7 @@ from ...._ledger import LEDGER
 from ...._options import Options
 from ... import overlap
 from .. import nodes
+from ..collector import collector_paused
 from ..errors import UnreplayableError, explain
 from ..record.guards import picker
 from .backward import OpError, joint_graph
@@ -23,8 +24,12 @@ from .generators import Generators
 from .segments import Cut, Segment
 
 
-class Miss(Exception):  # noqa: N818
+class Miss(Exception):
     """The call must run eagerly after all. Nothing has been changed."""
+
+
+class OtherBranch(Miss):
+    """Another recording may fit it."""
 
 
 class Replay:
@@ -93,12 +98,13 @@ class Replay:
         run = step.run
         if run is None:
             try:
-                run = step.run = self._compile(step.segment, inputs)
+                with collector_paused():  # It would look through the whole heap several times.
+                    run = step.run = self._compile(step.segment, inputs)
             except OpError:  # These values raise it again, in their turn.
                 run = plain_code(step.segment)
         values += run(inputs)
         if step.expected is not None and repr(values.pop()) != step.expected:
-            raise Miss("Python reads a tensor's value, which was another")
+            raise OtherBranch("Python reads a tensor's value, which was another")
 
     def _compile(self, segment: Segment, inputs: list[Any]) -> Run:
         if segment.is_plain:

@@ -30,6 +30,8 @@ class Halves(NamedTuple):
     """Takes what is saved, then the tangents."""
     saved: list[int]
     """Positions among the forward's inputs and then its results."""
+    origins: list[Node]
+    """The segment's node that each of those is the value of."""
     checked: list[int]
     """Likewise, what eager would save and we do not. A write to one must still be an error."""
 
@@ -64,7 +66,9 @@ def split(joint: Joint, output_count: int, is_visible: list[bool]) -> Halves:
     second.output([gradient and copies[gradient] for gradient in gradients])
     watched = {node for node in visible & joint.kept - cut if "is_written" not in node.meta}
     checked = [position[node] for node in edges if node in watched]
-    return Halves(first, second, [position[node] for node in saved], checked)
+    # Any other node is a copy in another layout.
+    origins = [joint.origins.get(node) or joint.origins[node.all_input_nodes[0]] for node in saved]
+    return Halves(first, second, [position[node] for node in saved], origins, checked)
 
 
 def _choose(
@@ -110,7 +114,9 @@ def _must_be_saved(node: Node, backward: set[Node]) -> bool:
     if not _is_fusible(node) or producer.target in _COSTLY:
         return True
     operands = [operand.meta["val"] for operand in producer.all_input_nodes]
-    if any(isinstance(x, Description) and x.elements >= SHRINKING * value.elements for x in operands):
+    if any(
+        isinstance(x, Description) and x.elements >= SHRINKING * value.elements for x in operands
+    ):
         return True
     # To compute it again would store it again.
     return any(user in backward and not _is_fusible(user) for user in _readers(node))

@@ -8,7 +8,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,9 @@ class Cut:
         self.inputs = graph.find_nodes(op="placeholder")
         self.outputs: list[Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
         self.work = [node for node in graph.nodes if node.op == "call_function"]
-        self.direct = {n.meta["memory"] for n in self.inputs if n.meta.get("memory") in self.mutated}
+        self.direct = {
+            n.meta["memory"] for n in self.inputs if n.meta.get("memory") in self.mutated
+        }
         """The memory of the inputs that ATen's own ops write to."""
         self.written = {*finals, *(n for n in self.inputs if n.meta.get("memory") in self.direct)}
         self.may_fail = any(map(_may_fail, self.work))
@@ -90,7 +92,9 @@ class Cut:
         """Memory whose history only PyTorch's own ops can keep."""
         if not self.needs_gradients:
             return set()
-        made_without = [n for n in self.work if n.meta.get("requires_grad") and not n.meta["grad_mode"]]
+        made_without = [
+            n for n in self.work if n.meta.get("requires_grad") and not n.meta["grad_mode"]
+        ]
         return {*self.mutated, *(node.meta["memory"] for node in made_without)}
 
     def _plain(self) -> set[Node]:
@@ -172,7 +176,7 @@ class Cut:
         views = [node for node in self.outputs if self._is_free(node)]
         self.segments += [Segment(views, is_plain=True)] if views else []
         visible = {node.meta.get("memory") for node in (*self.inputs, *self.outputs)}
-        wanted, wanted_with_gradients = set(self.outputs), set(self.outputs)
+        wanted, wanted_with_gradients = {*self.outputs, *self._unused_failing()}, set(self.outputs)
         for segment in reversed(self.segments):
             own = set(segment.nodes)
             segment.outputs = [node for node in segment.nodes if node in wanted]
@@ -187,6 +191,17 @@ class Cut:
             segment.visible = {node for node in edges if node.meta.get("memory") in visible}
             wanted.update(segment.inputs)
             wanted_with_gradients.update(segment.differentiable.intersection(segment.inputs))
+
+    def _unused_failing(self) -> Iterator[Node]:
+        """A region would leave these out, and with them eager's error."""
+        used = set(self.outputs)
+        for node in reversed(self.work):
+            has_rule = effects.op_name(effects.producer(node)) in RULES
+            if node not in used and has_rule and _may_fail(node):
+                yield (nodes.parts_of(node) or [node])[0]
+            elif node not in used and (has_rule or node.target is operator.getitem):
+                continue
+            used.update(node.all_input_nodes)
 
     def _with_views(self, members: Iterable[Node]) -> list[Node]:
         found: dict[Node, None] = {}
@@ -210,7 +225,11 @@ class Cut:
 
 
 def _takes_gradient(node: Node) -> bool:
-    return bool(node.meta.get("requires_grad")) if node.op == "placeholder" else _is_differentiable(node)
+    return (
+        bool(node.meta.get("requires_grad"))
+        if node.op == "placeholder"
+        else _is_differentiable(node)
+    )
 
 
 def _is_differentiable(node: Node) -> bool:
@@ -227,5 +246,7 @@ def _may_fail(node: Node) -> bool:
     if name not in RULES:
         return True
     operands = [operand.meta["val"] for operand in node.all_input_nodes]
-    has_integers = any(not getattr(x, "torch_dtype", torch.float).is_floating_point for x in operands)
+    has_integers = any(
+        not getattr(x, "torch_dtype", torch.float).is_floating_point for x in operands
+    )
     return has_integers and name.split(".")[1] in _FAILING

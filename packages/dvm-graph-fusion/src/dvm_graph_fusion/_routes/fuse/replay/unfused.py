@@ -1,0 +1,56 @@
+"""What the fused backward cannot do, such as a second derivative, with the recorded ATen ops."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ..nodes import under_autograd
+from .generators import Generators
+from .segments import Segment
+
+
+def by_autograd(
+    segment: Segment,
+    inputs: Sequence[Any],
+    saved: Mapping[Node, torch.Tensor],
+    tangents: Sequence[torch.Tensor | None],
+) -> list[torch.Tensor | None]:
+    """The forward runs again to give autograd its graph, and each saved value is put in its place.
+
+    All that a backward reads follows from those. So it does not matter that other numbers are
+    drawn, or that an input which eager does not save has been written to since.
+    """
+    keeps_graph, values = torch.is_grad_enabled(), {}
+    with torch.enable_grad(), Generators(segment.nodes).rewound():
+        for node, value in zip(segment.inputs, inputs, strict=True):
+            if node in saved and not saved[node].is_set_to(value):
+                value = _holding(value.clone(), saved[node])
+            # A gradient that is taken for the input itself would run the user's hooks on it.
+            values[node] = value.view_as(value) if node in segment.differentiable else value
+        for node in segment.nodes:
+            if "commit" not in node.meta:
+                torch._C._set_grad_enabled(node in segment.differentiable)
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                value = under_autograd(node)(*args, **kwargs)
+                values[node] = _holding(value, saved[node]) if node in saved else value
+
+    pairs = zip(segment.outputs, tangents, strict=True)
+    given = [(values[n], x) for n, x in pairs if x is not None and n in segment.differentiable]
+    wanted = [node for node in segment.inputs if node in segment.differentiable]
+    found = torch.autograd.grad(
+        [output for output, _ in given],
+        [values[node] for node in wanted],
+        [tangent for _, tangent in given],
+        create_graph=keeps_graph,
+        allow_unused=True,
+    )
+    return list(map(dict(zip(wanted, found, strict=True)).get, segment.inputs))
+
+
+def _holding(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Unseen by autograd, so that an op which saved its own result gets the value too."""
+    tensor.data.copy_(value.data)
+    return tensor

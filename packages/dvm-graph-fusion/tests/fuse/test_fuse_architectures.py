@@ -12,6 +12,8 @@ from torch.nn import functional
 BELOW_THE_GOAL = {
     ("gpt_neox", "training"): "autograd adds up the gradients of the cache that it returns",
     ("bloom", "training"): "its GELU is a custom autograd.Function",
+    ("deberta_v2", "inference"): "in transformers 5.17, it calls TorchScript functions",
+    ("deberta_v2", "training"): "likewise",
     ("wav2vec2", "training"): "it sets requires_grad, and masks with NumPy's generator",
 }
 

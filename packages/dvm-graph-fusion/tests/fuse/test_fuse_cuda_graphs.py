@@ -45,6 +45,23 @@ def test_results_are_never_overwritten_and_draws_are_eagers(mode):
     assert captures() >= 2
 
 
+def test_an_unused_draw_on_the_cpu_still_happens():
+    _, model = twins()
+
+    def function(x):
+        torch.rand(())
+        return model(x)
+
+    outcomes = []
+    for one in (dvm.fuse(function), function):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            outcomes.append(
+                ([one(torch.ones(4, 16, device="cuda")) for _ in range(8)], torch.rand(3))
+            )
+    close(*outcomes)
+
+
 def test_the_option_turns_them_off_and_large_work_needs_none():
     fused, _ = twins(cuda_graphs=False)
     large = dvm.fuse(lambda x: (x @ x).relu() @ x)

@@ -21,7 +21,8 @@ _get_math_sdp_allow_fp16_bf16_reduction is_autocast_cache_enabled
 """.split()  # noqa: SIM905
 _CUDA_GETTERS = """
 _cuda_getDevice _get_cublas_allow_fp16_accumulation
-_get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_reduced_precision_reduction
+_get_cublas_allow_bf16_reduced_precision_reduction
+_get_cublas_allow_fp16_reduced_precision_reduction
 """.split()  # noqa: SIM905
 _MONITORING: Any = getattr(sys, "monitoring", None)
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...._frontend import effects
-from ...._frontend.description import Description
+from ...._frontend.description import Description, describe
 from ...._frontend.rules import RULES
 from ...._targets import target_for
 from ...codegen import call_region
@@ -17,8 +17,8 @@ from .. import nodes
 # Round figures for a recent GPU and its host, in seconds, bytes and operations.
 HOST_LAUNCH, HOST_COPY, HOST_REPLAY = 10e-6, 3e-6, 30e-6
 DEVICE_LAUNCH, BYTES_A_SECOND = 2e-6, 2e12
-OPERATIONS_A_SECOND = {2: 5e14, 4: 5e13, 8: 2e13}
-"""By the size of an element."""
+TENSOR_OPERATIONS, WIDE_OPERATIONS = 5e14, 5e13
+"""In a second, on 16-bit values and on wider ones."""
 LEAST_GAIN = 1.25
 
 # Beside views, pointwise ops and those with rules: ops that never wait for the device.
@@ -49,10 +49,10 @@ class Capturable(NamedTuple):
 
 def capturable(graph: Graph) -> Capturable | None:
     inputs = graph.find_nodes(op="placeholder")
-    used = [
-        node for node in graph.nodes if node.users and isinstance(node.meta.get("val"), Description)
-    ]
-    devices = {node.meta["val"].device for node in used if not _is_literal(node)}
+    # An op on the CPU must run at every call, even if it only draws a number that nobody uses.
+    nodes_used = [node for node in graph.nodes if node.users or node.target is not operator.getitem]
+    tensors = [node for node in nodes_used if isinstance(node.meta.get("val"), Description)]
+    devices = {node.meta["val"].device for node in tensors if not _is_literal(node)}
     if len(devices) != 1 or not target_for(device := devices.pop()).has_cuda_graphs:
         return None
     work = [node for node in graph.nodes if node.op == "call_function" and _launches(node)]
@@ -113,42 +113,31 @@ def _has_no_overlaps(value: Description) -> bool:
 
 def _device_seconds(node: Node) -> float:
     operands = [operand.meta["val"] for operand in node.all_input_nodes]
-    results = node.meta.get("val")
-    results = [
-        x
-        for x in (
-            results
-            if isinstance(results, list | tuple) and not isinstance(results, Description)
-            else [results]
-        )
-        if isinstance(x, Description)
-    ]
+    described = describe(node)
+    results = described if isinstance(described, list) else [described]
+    results = [result for result in results if isinstance(result, Description)]
     name = getattr(node.target, "_opname", "")
     sizes = sorted(map(_bytes, operands + results))
     if name in _INDEXING:
         sizes = [size for size in sizes if size < sizes[-1]]
-    speed = (
-        OPERATIONS_A_SECOND.get(operands[0].torch_dtype.itemsize, math.inf)
-        if operands
-        else math.inf
-    )
-    computing = _operations(name, operands, results) / speed
-    return max(DEVICE_LAUNCH, sum(sizes) / BYTES_A_SECOND, computing)
+    seconds = max(DEVICE_LAUNCH, sum(sizes) / BYTES_A_SECOND)
+    if operations := _operations(name, operands, results):
+        is_narrow = operands[0].torch_dtype.itemsize <= 2
+        return max(seconds, operations / (TENSOR_OPERATIONS if is_narrow else WIDE_OPERATIONS))
+    return seconds
 
 
 def _operations(name: str, operands: list[Description], results: list[Description]) -> int:
+    """Where one tensor is given twice, it is listed once."""
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         return 2 * results[0].elements * operands[-1].shape[-2]
-    if name == "convolution":
+    if name == "convolution" and len(operands) > 1:
         return 2 * results[0].elements * math.prod(operands[1].shape[1:])
-    if name == "convolution_backward":
+    if name == "convolution_backward" and len(operands) > 2:
         return 4 * operands[0].elements * math.prod(operands[2].shape[1:])
     if "attention" in name:
-        return (
-            (10 if "backward" in name else 4) * operands[0].elements * operands[1].shape[-2]
-            if len(operands) > 1
-            else 0
-        )
+        keys = operands[min(1, len(operands) - 1)].shape[-2]
+        return (10 if "backward" in name else 4) * operands[0].elements * keys
     return 0
 
 

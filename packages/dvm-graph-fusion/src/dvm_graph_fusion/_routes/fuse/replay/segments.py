@@ -48,6 +48,7 @@ class Segment:
 
 class Cut:
     def __init__(self, graph: Graph) -> None:
+        _remove_certain_reads(graph)
         remove_dead_nodes(graph)
         self.needs_gradients = any(map(_is_differentiable, graph.nodes))
         finals = make_functional(graph, self.needs_gradients)
@@ -222,6 +223,22 @@ class Cut:
             if node in flowing:
                 flowing.update(filter(_takes_gradient, node.all_input_nodes))
         return flowing
+
+
+def _remove_certain_reads(graph: Graph) -> None:
+    """Models with LayerDrop ask if a draw is below its rate, which is mostly zero."""
+    for test in graph.find_nodes(op="call_function", target=aten.lt.Scalar):
+        drawn, rate = test.args
+        is_unchanged = len(drawn.users) == 1  # type: ignore[union-attr]
+        if (
+            is_unchanged
+            and drawn.target is aten.rand.default
+            and isinstance(rate, int | float)
+            and rate <= 0
+        ):  # type: ignore[union-attr]
+            if all("read" in user.meta and len(user.args) == 1 for user in test.users):
+                for read in list(test.users):
+                    graph.erase_node(read)
 
 
 def _takes_gradient(node: Node) -> bool:

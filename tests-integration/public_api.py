@@ -1,4 +1,4 @@
-"""Describes each package's public API as lines of text. Run it to rewrite the pins in api/."""
+"""Describes each package's public API as lines of text. Run it to add to the pins in api/."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ REPORT = ("_shared.reporting:Report", "_shared.reporting:Entry")
 INDIRECT = {
     "dvm-graph-fusion": (
         *("_options:Options", "_report:Report", "_runtime.region:Region", "testing:check_region"),
-        REPORT[1],
+        *("_report:Calls", REPORT[1]),
     ),
     "inductor-random-fusion": ("_settings:Options", *REPORT),
     "inductor-freezing-patterns": ("_options:Options", *REPORT),
@@ -77,6 +77,18 @@ def describe(name):
     return sorted(lines)
 
 
+def is_kept(pin, lines):
+    """A function may gain parameters at its end, if they are optional."""
+    start = re.escape(pin.removesuffix(")"))
+    longer = re.compile(start + r"((?:, |(?<=\())(\*\*?\w*|\w+=[^,]+))+\)")
+    return pin in lines or (pin.endswith(")") and any(map(longer.fullmatch, lines)))
+
+
+def pinned(name):
+    return set((PINS / f"{name}.txt").read_text().splitlines())
+
+
 if __name__ == "__main__":
     for name in MODULES:
-        (PINS / f"{name}.txt").write_text("".join(f"{line}\n" for line in describe(name)))
+        lines = sorted(pinned(name).union(describe(name)))
+        (PINS / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))

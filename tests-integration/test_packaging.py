@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from installed import EXPECTED, MODULES, NAMES, module_name
-from public_api import PINS, describe
+from public_api import describe, is_kept, pinned
 from torch_state import changes_by_importing
 
 each_package = pytest.mark.parametrize("name", EXPECTED)
@@ -43,6 +43,14 @@ def test_the_metadata_is_complete(name):
 
 @each_package
 def test_the_public_api_is_as_pinned(name):
-    pinned, current = set((PINS / f"{name}.txt").read_text().splitlines()), set(describe(name))
-    assert not pinned - current, "released programs may rely on these"
-    assert not current - pinned, "pin the additions: python tests-integration/public_api.py"
+    pins, current = pinned(name), set(describe(name))
+    assert not [pin for pin in pins if not is_kept(pin, current)], "released programs rely on these"
+    assert not current - pins, "pin the additions: python tests-integration/public_api.py"
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [("f(a, b=1, **c)", True), ("f(a, b)", False), ("f(ab=1)", False), ("f(a, *, b)", False)],
+)
+def test_a_pinned_function_may_gain_only_optional_parameters(now, expected):
+    assert is_kept("f(a)", {now}) is expected

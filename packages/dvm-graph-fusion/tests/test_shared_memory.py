@@ -57,7 +57,8 @@ def test_only_the_calls_that_overlap_run_eagerly(function, route, device):
     run = compiled(function, route)
     for pick in (apart, first_row, side_by_side, last_row, apart):
         agree(run, function, pick, device)
-    assert (eager_calls(), bool(fused_ops())) == (2, True)
+    rehearsals = 3 if route == "fuse" else 1
+    assert (eager_calls(), bool(fused_ops())) == (2 * rehearsals, True)
 
 
 @pytest.mark.parametrize("route", ALL_ROUTES)
@@ -111,7 +112,7 @@ def test_a_tensor_that_the_function_reaches_for(route):
         state.add_(1)
         return x * 2
 
-    run = compiled(function, route)
+    run = dvm.fuse(function) if route == "fuse" else compiled(function, route)
     run(torch.ones(4))
     assert run(state[:]).tolist() == [4] * 4
 

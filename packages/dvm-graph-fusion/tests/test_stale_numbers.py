@@ -118,14 +118,16 @@ def test_only_a_graph_that_holds_for_every_float_is_cached(route, needs_grad):
     ],
 )
 def test_fuse_takes_no_number_for_another(function, values):
-    fused, x = dvm.fuse(function), torch.arange(3.0)
+    fused, x = compiled(function, "fuse"), torch.arange(3.0)
     for value in values:
         assert_same(fused(x, value), function(x, value))
 
 
 def test_fuse_raises_pythons_own_error_for_a_later_number():
     fused, x = dvm.fuse(lambda x, n: x * (1 / n)), torch.ones(3)
-    fused(x, 1.0), fused(x, 2.0)
+    for n in (1.0, 2.0, 3.0, 4.0):
+        fused(x, n)
+    assert dvm.report().callables[-1].replayed == 1
     with pytest.raises(ZeroDivisionError):
         fused(x, 0.0)
 
@@ -165,20 +167,21 @@ def test_fuse_sees_the_numbers_that_a_function_reaches_for(monkeypatch):
     ]
     fused, x = dvm.fuse(function), torch.tensor([-1.0, 2.0])
     for change in changes:
-        fused(x)
+        for _ in range(40):
+            fused(x)
         change()
         assert_same(fused(x), function(x))
     assert "mul" in fused_ops()
-    assert not reasons()
+    assert dvm.report().callables[-1].replayed > 200
 
 
 def test_fuse_runs_eagerly_what_it_cannot_watch():
-    table = [1.0] * 5000
+    table = [1.0] * 300_000
     fused, x = dvm.fuse(lambda x: x * table[-1]), torch.ones(2)
     fused(x)
     table[-1] = 2.0
     assert_same(fused(x), x * 2)
-    assert "too many values" in str(reasons())
+    assert "too many objects" in str(reasons())
 
 
 @pytest.mark.gpu

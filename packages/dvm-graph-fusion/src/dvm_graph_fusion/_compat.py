@@ -260,7 +260,7 @@ def run_parts(op: Any, mode: Any, args: Any, kwargs: Any) -> Any:
     """From a dispatch mode's handler: runs a composite op so that the mode sees its parts."""
     # Its parts must be tracked as views and writes, unless the op itself already is.
     is_tracked = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
-    with contextlib.nullcontext() if is_tracked else torch._C._RestorePythonTLSSnapshot():
+    with contextlib.nullcontext() if is_tracked else torch.overrides.enable_reentrant_dispatch():
         DISPATCH_MODES.push(mode)
         try:
             return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -281,7 +281,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(one, other)
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
 def operation_namespaces() -> list[Any]:

@@ -34,7 +34,7 @@ _tallies: dict[tuple[str, str], Tally] = {}
 
 
 def tally(name: str, location: str) -> Tally:
-    found = _tallies[name, location] = _tallies.pop((name, location), None) or Tally(name, location)
+    found = _tallies.setdefault((name, location), Tally(name, location))
     if len(_tallies) > reporting.MAX_ENTRIES:
         _tallies.pop(next(iter(_tallies)), None)
     return found
@@ -56,7 +56,7 @@ class Report(reporting.Report):
     """``applied`` has an entry for each distinct region, and ``regions`` the regions themselves."""
 
     regions: tuple[Region, ...]
-    callables: tuple[Calls, ...] = ()
+    callables: tuple[Calls, ...]
 
     def __repr__(self) -> str:
         if not self.callables:

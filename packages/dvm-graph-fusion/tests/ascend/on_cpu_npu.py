@@ -1,14 +1,17 @@
 """Values on the NPU target, against eager."""
 
+import copy
+
 import pytest
 import strict_dvm
 import torch
 from random_graphs import long_graphs, random_graph
 from strict_npu import calls, fell_back, npu, same
-from support import ROUTES, Fused, assert_same, compiled
+from support import ROUTES, Fused, assert_same, compiled, reasons
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.nn import functional
 
+import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._npu_check import check
 from dvm_graph_fusion._npu_check.cases import CASES, MODELS
@@ -75,6 +78,24 @@ def test_training_through_both_ways_in(route, dynamic):
         assert 0 < forward < len(strict_dvm.launched)
     assert {kernel.is_dynamic for kernel in strict_dvm.launched} == {dynamic}
     assert not fell_back()
+
+
+def test_a_fused_model_trains_and_infers():
+    layers = [torch.nn.Linear(8, 8), torch.nn.SiLU(), torch.nn.LayerNorm(8), torch.nn.ReLU(True)]
+    eager = torch.nn.Sequential(*layers).to("npu")
+    fused = dvm.fuse(copy.deepcopy(eager))
+    for _ in range(4):
+        x, grad = npu(5, 8), npu(5, 8)
+        results = [(model(x), list(model.parameters())) for model in (fused, eager)]
+        forward = len(strict_dvm.launched)
+        assert_same(
+            *([y, *torch.autograd.grad(y, own, grad)] for y, own in results), rtol=1e-4, atol=1e-4
+        )
+        with torch.no_grad():
+            assert_same(fused(x), eager(x), rtol=1e-4, atol=1e-4)
+    assert 0 < forward < len(strict_dvm.launched)
+    assert dvm.report().callables[-1].replayed == 5
+    assert not fell_back() and "fuse" not in reasons()
 
 
 def test_one_dynamic_kernel_serves_every_shape():

@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import dvm_graph_fusion as dvm
 from dvm_graph_fusion._ir.dtypes import INT64
 from dvm_graph_fusion._npu_check import check
 from dvm_graph_fusion._npu_check.cases import CASES, MODELS
@@ -268,6 +269,22 @@ def test_a_cast_of_bits_in_another_dtype_stays_with_pytorch():
 def test_the_check_refuses_a_device_that_computes_nothing(capsys):
     assert check.main([]) == 2
     assert "does not add correctly" in capsys.readouterr().err
+
+
+def test_fuse_launches_forward_and_backward_and_guards_autocast():
+    fused = dvm.fuse(lambda x, y: (x * y).exp() - x)
+    for _ in range(3):
+        x, y = (npu(4, 8).requires_grad_() for _ in range(2))
+        before = cann.launches()
+        result = fused(x, y)
+        result.backward(npu(4, 8))
+    assert cann.launches() == before + 2
+    assert_same_form([result, x.grad, y.grad], [x] * 3)
+    assert dvm.report().callables[-1].replayed
+    with torch.autocast("npu"):
+        fused(x, y)
+    assert "autocast has changed" in str(dvm.report())
+    assert_nothing_fell_back()
 
 
 # torch_npu cannot load its default backend twice, so the dvm backend comes last.

@@ -251,7 +251,7 @@ def test_it_steps_aside_for_other_transforms():
 
 
 def test_options_and_bad_arguments():
-    dvm.fuse(deny="silu")(swiglu)(sample((3,)), sample((3,)))
+    dvm.fuse(swiglu, deny="silu")(sample((3,)), sample((3,)))
     assert fused_ops() == {"mul"}
     with pytest.raises(TypeError, match="a module or a function, not int"):
         dvm.fuse(3)

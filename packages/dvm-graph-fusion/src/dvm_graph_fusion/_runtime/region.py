@@ -20,11 +20,12 @@ class Region:
     def __init__(self, program: Program) -> None:
         verify(program)
         self._program = program
+        self._name = program.name
         self._machine: Runner | None = None
 
-    @functools.cached_property
+    @property
     def name(self) -> str:
-        return self._program.name
+        return self._name
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ... import _report
+from ..._ledger import LEDGER
 from ..._targets.extension import native
 from ..switch import checked_options, current_options
 from .collector import collector_paused
@@ -72,7 +73,7 @@ class Fused(Transparent):
                 self._note_miss(root, signature, recording, miss)
                 continue
             except Miss as error:
-                self.tally.note(str(error))
+                self._note_refusal(Reason(str(error)))
                 break
             recording.hits += 1
             recording.used_at, self.latest = self._calls, recording
@@ -163,8 +164,13 @@ class Fused(Transparent):
         self.tally.note("it was recorded")
 
     def _fail(self, root: Root, signature: Signature, reason: Any) -> None:
-        self.tally.note(*reason)
+        self._note_refusal(reason)
         self._give_way(root, signature, reason, is_churn=False)
+
+    def _note_refusal(self, reason: Reason) -> None:
+        self.tally.note(*reason)
+        if self.function is not None:  # Programs look for a function's here.
+            LEDGER.declined(self.tally.name, f"ran eagerly: {reason.text}")
 
     def _give_way(self, root: Root, signature: Signature, reason: Reason, is_churn: bool) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -13,14 +13,8 @@ from .callable import THREAD, Fused, location_of
 Function = TypeVar("Function", bound=Callable[..., Any])
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OMITTED: Any = object()
 
-
-@overload
-def fuse(function: Function, **options: Any) -> Function: ...
-@overload
-def fuse(**options: Any) -> Callable[[Function], Function]: ...
-def fuse(function: Any = _OMITTED, **options: Any) -> Any:
+def fuse(function: Function, **options: Any) -> Function:
     """Run a module or a function as fused kernels, with autograd, and always as eager would.
 
     A module is changed in place, and returned. A call is recorded as it runs, and later calls are
@@ -29,8 +23,6 @@ def fuse(function: Any = _OMITTED, **options: Any) -> Any:
     """
     checked = checked_options(options)
     options = {name: getattr(checked, name) for name in options}
-    if function is _OMITTED:
-        return functools.partial(fuse, **options)
     if isinstance(function, torch.nn.Module):
         modules.install(function, options)
         return function

@@ -70,7 +70,7 @@ def is_random(node: Node) -> bool:
         return False
     names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-    return "dropout_p" not in names or given.get("dropout_p", 0) != 0  # Attention, mostly.
+    return "dropout_p" not in names or bool(given.get("dropout_p"))  # Attention, mostly.
 
 
 def parts_of(node: Node) -> list[Node]:

@@ -81,7 +81,7 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
 
 
 @functools.lru_cache(MAX_CODES)
-def _lines_of(code: CodeType, _: bytes) -> dict[int | None, Line]:
+def _lines_of(code: CodeType, line_table: bytes) -> dict[int | None, Line]:
     steps = instructions(code)
     if not _SIMPLIFIED.isdisjoint(code.co_names):
         steps = _simplified(steps, code.co_filename == copy.__file__)

@@ -56,7 +56,7 @@ class Uses(NamedTuple):
 
 def uses_of(code: CodeType, parameters: set[str]) -> Uses:
     reader = _Reader(code, parameters)
-    targets = set(dis.findlabels(code.co_code))
+    targets = set(dis.findlabels(code.co_code))  # type: ignore[arg-type]
     for step in reader.steps:
         if step.offset in targets:
             reader.observe_all()

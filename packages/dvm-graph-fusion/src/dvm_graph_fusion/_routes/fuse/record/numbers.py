@@ -45,13 +45,13 @@ class Arithmetic(NamedTuple):
     def compute(self, args: Any, kwargs: Any) -> list[Any] | None:
         given = {n: args[k] if isinstance(k, int) else kwargs[k] for n, k in self.keys.items()}
         try:
-            values = [number.formula.compute(given) for number in self.numbers]
+            values: list[Any] = [number.formula.compute(given) for number in self.numbers]
             for formula in self.stored:
                 formula.compute(given)
         except (ArithmeticError, TypeError, ValueError):
             return None
         for value, number in zip(values, self.numbers, strict=True):
-            if type(value) is not number.kind or not abs(value) <= number.limit:
+            if not (abs(value) <= number.limit and type(value) is number.kind):
                 return None
         return values
 
@@ -110,7 +110,8 @@ class VaryingNumbers:
             value = site.formula.compute(self._given)
             added = itertools.islice(reversed(tape.graph.nodes), len(tape.graph.nodes) - count)
             places = [(node, key) for node in added for key in _places_of(value, node)]
-            if len(places) == 1 and value != 1:  # An op is not handed a default, which is 1.
+            # An op is not handed a default, which is 1.
+            if len(places) == 1 and value != 1 and type(value) in _LIMITS:
                 self._substitute(site, value, *places[0], tape)
         self._give_up_site()
 
@@ -165,6 +166,7 @@ def _parameters(function: Any, keys: Collection[Key]) -> tuple[Any, dict[str, Ke
 
 
 def _places_of(value: Any, node: Node) -> Iterator[Key]:
-    for key, argument in (*enumerate(node.args), *node.kwargs.items()):
+    given: list[tuple[Key, Any]] = [*enumerate(node.args), *node.kwargs.items()]
+    for key, argument in given:
         if type(argument) is type(value) and argument == value:
             yield key

@@ -91,6 +91,7 @@ class State:
         """The namespaces of modules that the code holds as values."""
         self._items: set[tuple[int, Any, bool]] = set()
         self._functions: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
+        self._native_base: Callable[[type], type] = functools.cache(purity.native_base)
         self._entered: set[int] = set()
         self._varying: dict[int | str, Source] = {}
 
@@ -197,7 +198,7 @@ class State:
             self._fix(value, self._class, kind)
         elif purity.is_native_function(value):
             self._test_native(value, path, name)
-        elif not issubclass(kind, type) and _native_base(kind) in purity.OPEN_TYPES:
+        elif not issubclass(kind, type) and self._native_base(kind) in purity.OPEN_TYPES:
             self._load(value, path, self._instance)
         else:
             self._test_opaque(value, path, name)
@@ -356,7 +357,7 @@ class State:
 
     def _instance(self, source: Source, value: Any, path: Path) -> None:
         kind = type(value)
-        base = _native_base(kind)
+        base = self._native_base(kind)
         self._class(kind)
         if issubclass(base, dict | list | tuple):
             self._container(source, value, path)
@@ -573,9 +574,6 @@ class State:
         self._class(type(logger))
         for name in ("disabled", "_cache"):
             self._attribute(~self.writer.constant(logger), logger, name, path)
-
-
-_native_base = functools.lru_cache(1024)(purity.native_base)
 
 
 def _refuse(value: Any, path: Path) -> None:

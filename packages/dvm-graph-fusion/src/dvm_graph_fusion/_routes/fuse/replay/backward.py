@@ -1,6 +1,7 @@
 """Finds a segment's backward, by running its ops once under autograd and recording what follows."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -50,7 +51,8 @@ def joint_graph(segment: Segment, values: Sequence[Any]) -> Joint:
     joint = Joint(
         graph, [copies[node] for node in segment.inputs], {new: old for old, new in copies.items()}
     )
-    tape = Tape(graph, _no_input)
+    saved: dict[Any, Node] = {}
+    tape = Tape(graph, functools.partial(_find_saved, saved))
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         leaves = [
             value.detach().requires_grad_(node in segment.differentiable)
@@ -59,7 +61,7 @@ def joint_graph(segment: Segment, values: Sequence[Any]) -> Joint:
             for node, value in zip(segment.inputs, values, strict=True)
         ]
         with Generators(segment.nodes).rewound():
-            results = _Forward(segment, joint, copies, tape).run(leaves)
+            results = _Forward(segment, joint, copies, saved).run(leaves)
         if joint.spoiled:
             return joint
         gradients = _record_backward(segment, joint, tape, leaves, results)
@@ -70,15 +72,23 @@ def joint_graph(segment: Segment, values: Sequence[Any]) -> Joint:
     return joint
 
 
-def _no_input(tensor: torch.Tensor) -> Node:
-    raise UnreplayableError("its backward uses a tensor that its forward does not")
+def _place(tensor: torch.Tensor) -> Any:
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+    return _compat.storage_identity(tensor), layout
+
+
+def _find_saved(saved: dict[Any, Node], tensor: torch.Tensor) -> Node:
+    """Autograd unpacks a saved tensor into a new one, on some devices with no op."""
+    if (node := saved.get(_place(tensor))) is None:
+        raise UnreplayableError("its backward uses a tensor that its forward does not")
+    return node
 
 
 class _Forward:
     def __init__(
-        self, segment: Segment, joint: Joint, copies: dict[Node, Node], tape: Tape
+        self, segment: Segment, joint: Joint, copies: dict[Node, Node], places: dict[Any, Node]
     ) -> None:
-        self.segment, self.joint, self.copies, self.tape = segment, joint, copies, tape
+        self.segment, self.joint, self.copies, self.places = segment, joint, copies, places
         self.values: dict[Node, Any] = {}
         self.saved: list[torch.Tensor] = []
 
@@ -139,10 +149,11 @@ class _Forward:
         self.copies[node].meta["val"] = Description.of(result)  # BatchNorm's unused results
 
     def _note_saved(self, saved: torch.Tensor, saver: Node, near: dict[Node, Any]) -> None:
+        place = _place(saved)
         tensors = [(node, x) for node, x in near.items() if isinstance(x, torch.Tensor)]
         for node, value in tensors:
-            if _is_same_view(value, saved):
-                self.tape.bind(saved, self.copies[node])
+            if _place(value) == place:
+                self.places[place] = self.copies[node]
                 self.joint.kept.add(nodes.root_of(self.copies[node]))
                 if (
                     node.meta.get("overwritten_by") not in (None, saver)
@@ -150,11 +161,6 @@ class _Forward:
                 ):
                     self.joint.spoiled.add(node)
                 return
-
-
-def _is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
-    layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in (one, other)]
-    return layouts[0] == layouts[1] and _compat.is_alias(one, other)
 
 
 class _BackwardWatcher:

@@ -35,7 +35,8 @@ def plain_code(segment: Segment, spoiled: Collection[Node] = ()) -> Run:
             grad_mode = node.meta["grad_mode"]
             nodes.add_node(graph, torch._C._set_grad_enabled, (grad_mode,))
         if node.target is nodes.BATCH_NORM_TRAINING:  # Autograd saves statistics that will change.
-            data = {n: nodes.add_node(graph, nodes.data_of, (copies[n],)) for n in node.args[3:5]}
+            statistics: Any = node.args[3:5]
+            data = {n: nodes.add_node(graph, nodes.data_of, (copies[n],)) for n in statistics}
             nodes.copy_nodes(graph, [node], ChainMap(data, copies))
             copies[node] = data[node]
         else:

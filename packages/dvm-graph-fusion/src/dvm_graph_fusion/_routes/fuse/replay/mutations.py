@@ -134,7 +134,8 @@ def _convert(aliases: list[Node], writes: list[Node]) -> None:
             earlier, memory, start = [], nodes.new_memory(), node.meta["offset"]
             target = _functional_form(node)
             if target is nodes.draw:
-                node.args = (node.target, *node.meta["val"][:4], *node.args[1:])
+                op: Any = node.target
+                node.args = (op, *node.meta["val"][:4], *node.args[1:])
             node.target = target
             del node.meta["same"]
         node.meta["memory"] = memory
@@ -145,7 +146,7 @@ def _convert(aliases: list[Node], writes: list[Node]) -> None:
 def _functional_form(node: Node) -> Any:
     """The out-of-place op, if it surely gives the same dtype and strides."""
     op: Any = node.target
-    result = node.meta.get("val")
+    result: Any = node.meta.get("val")
     if node.meta.get("same") is not node.args[0] or not result.is_dense or result.is_empty:
         return None
     operands = [operand.meta["val"] for operand in node.all_input_nodes[1:]]

@@ -118,7 +118,8 @@ class Cut:
         for position, read in enumerate(self.work):
             if "read" not in read.meta:
                 continue
-            needed, memories, cone = {read}, set(), []
+            memories: set[Any] = set()
+            needed, cone = {read}, []
             for node in reversed(self.work[: position + 1]):
                 if node not in order and (node in needed or touches(node, memories)):
                     self._check_has_no_effect(node)
@@ -228,17 +229,12 @@ class Cut:
 def _remove_certain_reads(graph: Graph) -> None:
     """Models with LayerDrop ask if a draw is below its rate, which is mostly zero."""
     for test in graph.find_nodes(op="call_function", target=aten.lt.Scalar):
-        drawn, rate = test.args
-        is_unchanged = len(drawn.users) == 1  # type: ignore[union-attr]
-        if (
-            is_unchanged
-            and drawn.target is aten.rand.default
-            and isinstance(rate, int | float)
-            and rate <= 0
-        ):  # type: ignore[union-attr]
-            if all("read" in user.meta and len(user.args) == 1 for user in test.users):
-                for read in list(test.users):
-                    graph.erase_node(read)
+        drawn, rate = test.all_input_nodes[0], test.args[1]
+        is_a_draw = drawn.target is aten.rand.default and len(drawn.users) == 1
+        is_only_read = all("read" in user.meta and len(user.args) == 1 for user in test.users)
+        if is_a_draw and is_only_read and isinstance(rate, int | float) and rate <= 0:
+            for read in list(test.users):
+                graph.erase_node(read)
 
 
 def _takes_gradient(node: Node) -> bool:

@@ -71,7 +71,7 @@ def python(session: nox.Session, environment: Environment, *arguments: str | Pat
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Run a pretrained model through eager, Inductor and dvm."""
+    """Have a pretrained model write text, eagerly and with dvm.fuse."""
     environment = layer("demo", torch_alone()).install(f"./{DVM.folder}[demo]")
     python(session, environment, DVM.folder / "examples" / "demo.py", *session.posargs)
 
@@ -207,9 +207,10 @@ def torch_npu(session: nox.Session) -> None:
 
 @nox.session
 def opinfo(session: nox.Session) -> None:
-    """dvm-graph-fusion on every OpInfo sample, and on more random graphs and changing calls."""
+    """dvm-graph-fusion on every OpInfo sample, and on more random graphs and programs."""
     names = ("opinfo", "random_graphs", "changing_calls")
     files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
+    files.append(DVM.folder / "tests" / "fuse" / "test_fuse_programs.py")
     run_jobs(session, suite_jobs(everyday(), files, "--all-samples"))
 
 
@@ -245,5 +246,5 @@ def sanitizers(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """dvm-graph-fusion beside eager, aot_eager and Inductor."""
+    """dvm-graph-fusion beside eager and PyTorch's compilers."""
     python(session, everyday(), DVM.folder / "benchmarks" / "run.py", *session.posargs)

@@ -49,10 +49,19 @@ def play_fused(seed, program, script, expected, counts):
                 if step.autocast:  # its rounding stays in the buffers
                     tolerance = BFLOAT16
             if message := difference(record, eager, tolerance):
+                if is_documented_error(step, world.error, eager_error):
+                    counts.update(documented=1)
+                    return
                 error = world.error or eager_error
                 message += f" ({' '.join(str(error).split())[:120]})" if error else ""
                 where = f"seed {seed}, step {number} ({type(step).__name__})"
                 raise Mismatch(f"{where}: {message}") from error
+
+
+def is_documented_error(step, error, eager_error):
+    """docs/fuse.md: a backward for only some inputs checks all that the call saved."""
+    is_partial = getattr(step, "kind", None) in ("some leaves", "between results")
+    return is_partial and not eager_error and "modified by an inplace operation" in str(error)
 
 
 def check(seed, counts):
@@ -96,6 +105,7 @@ def main(first, last=None):
     if last is None:
         print(*dvm.report().callables, sep="\n")
     print(f"{len(failures)} of {len(seeds)} programs failed")
+    print(f"{counts['documented']} ended at the documented error of a partial backward")
     print(f"{counts['replayed']} of {counts['calls']} calls were replayed, whole or in part")
     return bool(failures)
 

@@ -228,6 +228,45 @@ def test_an_error_for_some_values_is_eagers_and_can_be_caught():
     assert replays() == 2
 
 
+def test_an_error_that_is_caught_after_a_partial_write():
+    def lookup(table, index):
+        table[:1].add_(1)
+        try:
+            with torch.no_grad():
+                return table[index]
+        except IndexError:
+            return -table[:1]
+
+    fused, table = dvm.fuse(lookup), torch.zeros(3)
+    assert [fused(table, torch.tensor([n])).item() for n in (0, 0, 9, 0)] == [1, 2, -3, 4]
+    assert "may catch" in why_not()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        *(
+            getattr(torch, name)
+            for name in ["tanh", "sigmoid", "relu", "exp", "expm1", "sqrt", "rsqrt", "reciprocal"]
+        ),
+        lambda x: x.softmax(0),
+        lambda x: x.log_softmax(0),
+    ],
+)
+def test_a_second_derivative_passes_through_a_results_hook(last):
+    def function(x):
+        return last(x.sin() + 2)
+
+    outcomes = []
+    for one in (rehearsed(dvm.fuse(function)), function):
+        y = one(x := torch.arange(3.0).requires_grad_())
+        y.register_hook(lambda gradient: gradient / 2)
+        (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        outcomes.append((first, torch.autograd.grad(first.square().sum(), x)))
+    assert_same(*outcomes)
+    assert replays() == 2
+
+
 def test_an_op_whose_result_is_not_used_still_raises():
     fused = dvm.fuse(lambda x, n: (6 // n, x * 2)[1])
     for n in (1, 2):

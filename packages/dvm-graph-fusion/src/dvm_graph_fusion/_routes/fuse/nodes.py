@@ -9,6 +9,7 @@
 - ``commit``: it copies the last value of a written input into that input, which ``is_written``.
 - ``is_unversioned``: it is written as BatchNorm does, without autograd's count of writes.
 - ``is_persistent``: an input that is not an argument, such as a weight.
+- ``is_caught``: it may fail, and the user's code may catch that.
 - ``is_backward``: which half of a joint graph it is in.
 """
 
@@ -22,11 +23,14 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ..._frontend import effects
+from ..._frontend.rules import RULES
 
 aten = torch.ops.aten
 
 BATCH_NORM_TRAINING = aten._native_batch_norm_legit_functional.default
 BATCH_NORM_INFERENCE = aten._native_batch_norm_legit_no_training.default
+# With a rule, only these can fail for some values.
+_FAILING = ("nll_loss_forward", "nll_loss_backward", "floor_divide", "remainder", "div")
 
 new_memory = itertools.count().__next__
 
@@ -71,6 +75,20 @@ def is_random(node: Node) -> bool:
     names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     return "dropout_p" not in names or bool(given.get("dropout_p"))  # Attention, mostly.
+
+
+def may_fail(node: Node) -> bool:
+    """For some values, with the layouts that did not."""
+    if viewed(node) is not None or node.target is operator.getitem:
+        return False
+    name = effects.op_name(node)
+    if name not in RULES:
+        return True
+    operands = [operand.meta["val"] for operand in node.all_input_nodes]
+    has_integers = any(
+        not getattr(x, "torch_dtype", torch.float).is_floating_point for x in operands
+    )
+    return has_integers and name.split(".")[1] in _FAILING
 
 
 def parts_of(node: Node) -> list[Node]:

@@ -78,7 +78,10 @@ class Tape:
             raise UnreplayableError("it calls as_strided on an input, whose offset has no guard")
         return self._operand(args), {name: self._operand(value) for name, value in kwargs.items()}
 
-    def add(self, op: Any, operands: tuple[Any, Any], args: Any, kwargs: Any, result: Any) -> None:
+    def add(
+        self, op: Any, operands: tuple[Any, Any], args: Any, kwargs: Any, result: Any
+    ) -> Node | None:
+        """Returns its node, unless it is written down as other ops."""
         if op is aten.lift_fresh.default:
             self._add_literal(result)
         elif op in _BATCH_NORMS and args[3] is not None:
@@ -94,6 +97,8 @@ class Tape:
                 shared += value if isinstance(value, list | tuple) else [value]
             self._add_result(node, result, [tensor for tensor in shared if tensor is not None])
             self._check_memory(node, result, args)
+            return node
+        return None
 
     def call(self, target: Any, args: Any, kwargs: Any = None) -> Node:
         node = add_node(self.graph, target, args, kwargs)

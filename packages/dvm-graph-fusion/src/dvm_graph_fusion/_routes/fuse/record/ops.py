@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from .... import _compat
+from .. import nodes
 from ..errors import UnreplayableError
 from ..tape import Tape
+from .handlers import may_catch
 from .session import Session
 
 
@@ -39,7 +41,9 @@ class OpWatcher:
         result = op(*args, **kwargs)
         if self.session.is_watching:
             try:
-                self.tape.add(op, operands, args, kwargs, result)
+                node = self.tape.add(op, operands, args, kwargs, result)
+                if node and nodes.may_fail(node) and may_catch(self.session.users_frames()):
+                    node.meta["is_caught"] = True
             except Exception as error:
                 self.session.refuse(error)
         return result

@@ -1,9 +1,11 @@
 """What the watchers of one call share: whether it can still be replayed, and why not."""
 
+import functools
 import os
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
 from types import FrameType
 
 import torch
@@ -33,15 +35,19 @@ class Session:
             self.refusal = Reason("", self._location())  # A warning must not be watched.
             self.refusal = self.refusal._replace(text=explain(error))
 
-    def _location(self) -> str:
-        frame: FrameType | None = sys._getframe()
+    def users_frames(self) -> Iterator[FrameType]:
+        """Those inside the call, from the innermost."""
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._outermost:
             if is_users(frame.f_code.co_filename):
-                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                yield frame
             frame = frame.f_back
-        return ""
+
+    def _location(self) -> str:
+        return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in self.users_frames()), "")
 
 
+@functools.cache
 def is_users(filename: str) -> bool:
     """A library that defines models counts as the user's."""
     if filename.startswith((OUR_FOLDER, TORCH_FOLDER, "<frozen")):

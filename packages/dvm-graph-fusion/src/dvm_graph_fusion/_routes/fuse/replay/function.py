@@ -86,7 +86,7 @@ class Replayed(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
         code: Differentiable = context.code
-        inputs = list(context.saved_tensors[: code.saved_count])
+        inputs = list(context.saved_tensors)
         tangents = code.with_tangents(given)
         with _compat.without_autocast(), contextlib.ExitStack() as ending:
             if not _compat.backward_keeps_graph():
@@ -96,6 +96,7 @@ class Replayed(torch.autograd.Function):
             if torch.is_grad_enabled() or _compat.is_transforming() or _has_odd_one(tangents):
                 saved = dict(zip(code.origins, inputs, strict=True))
                 return None, None, *by_autograd(code.segment, context.inputs, saved, given)
+            del inputs[code.saved_count :]
             for place, position in code.numbers:
                 inputs.insert(place, context.inputs[position])
             inputs += map(_laid_out, tangents, code.layouts)

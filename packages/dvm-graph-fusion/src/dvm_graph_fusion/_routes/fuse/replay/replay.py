@@ -53,6 +53,10 @@ class Replay:
         # A GPU reports most errors too late for anybody to run the call again.
         is_rewindable = all(device.type == "cpu" for device in self.generators.devices)
         self.can_run_again = cut.may_fail and is_rewindable and not cut.direct
+        if not self.can_run_again and any("is_caught" in node.meta for node in cut.work):
+            raise UnreplayableError(
+                "it may catch an op's error, after effects that cannot be undone"
+            )
         self.overlaps: Callable[[Sequence[Any]], bool] | None = None
 
     @property

@@ -31,7 +31,7 @@ class Halves(NamedTuple):
     saved: list[int]
     """Positions among the forward's inputs and then its results."""
     origins: list[Node]
-    """The segment's node that each of those is the value of."""
+    """The segment's node that each of those, and of the next, is the value of."""
     checked: list[int]
     """Likewise, what eager would save and we do not. A write to one must still be an error."""
 
@@ -65,10 +65,14 @@ def split(joint: Joint, output_count: int, is_visible: list[bool]) -> Halves:
     )
     second.output([gradient and copies[gradient] for gradient in gradients])
     watched = {node for node in visible & joint.kept - cut if "is_written" not in node.meta}
-    checked = [position[node] for node in edges if node in watched]
+    checked = [node for node in dict.fromkeys(edges) if node in watched]
     # Any other node is a copy in another layout.
-    origins = [joint.origins.get(node) or joint.origins[node.all_input_nodes[0]] for node in saved]
-    return Halves(first, second, [position[node] for node in saved], origins, checked)
+    origins = [
+        joint.origins.get(node) or joint.origins[node.all_input_nodes[0]]
+        for node in saved + checked
+    ]
+    places = [[position[node] for node in side] for side in (saved, checked)]
+    return Halves(first, second, places[0], origins, places[1])
 
 
 def _choose(

@@ -24,8 +24,6 @@ from .mutations import make_functional, remove_dead_nodes, touches, written_memo
 aten = torch.ops.aten
 
 _PLAIN = -1
-# With a rule, only these can fail for some values.
-_FAILING = ("nll_loss_forward", "nll_loss_backward", "floor_divide", "remainder", "div")
 
 
 @dataclass(eq=False)
@@ -61,7 +59,7 @@ class Cut:
         }
         """The memory of the inputs that ATen's own ops write to."""
         self.written = {*finals, *(n for n in self.inputs if n.meta.get("memory") in self.direct)}
-        self.may_fail = any(map(_may_fail, self.work))
+        self.may_fail = any(map(nodes.may_fail, self.work))
 
         self.owners = self._owners()
         self.plain = self._plain()
@@ -199,7 +197,7 @@ class Cut:
         used = set(self.outputs)
         for node in reversed(self.work):
             has_rule = effects.op_name(effects.producer(node)) in RULES
-            if node not in used and has_rule and _may_fail(node):
+            if node not in used and has_rule and nodes.may_fail(node):
                 yield (nodes.parts_of(node) or [node])[0]
             elif node not in used and (has_rule or node.target is operator.getitem):
                 continue
@@ -249,17 +247,3 @@ def _is_differentiable(node: Node) -> bool:
     if node.op != "call_function" or not node.meta["grad_mode"]:
         return False
     return any(one.meta.get("requires_grad") for one in (node, *nodes.parts_of(node)))
-
-
-def _may_fail(node: Node) -> bool:
-    """For some values, with the layouts that did not."""
-    if nodes.viewed(node) is not None or node.target is operator.getitem:
-        return False
-    name = effects.op_name(node)
-    if name not in RULES:
-        return True
-    operands = [operand.meta["val"] for operand in node.all_input_nodes]
-    has_integers = any(
-        not getattr(x, "torch_dtype", torch.float).is_floating_point for x in operands
-    )
-    return has_integers and name.split(".")[1] in _FAILING

@@ -1,6 +1,6 @@
 """What the fused backward cannot do, such as a second derivative, with the recorded ATen ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,27 @@ from torch.fx.node import map_arg
 from ..nodes import under_autograd
 from .generators import Generators
 from .segments import Segment
+
+aten = torch.ops.aten
+
+# These ops' gradients are made of their results. Where the user has that result, a second
+# derivative must pass through it and its hooks, and not through the one that is computed again.
+_FROM_RESULT: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.tanh.default: lambda grad, y, _: aten.tanh_backward(grad, y),
+    aten.sigmoid.default: lambda grad, y, _: aten.sigmoid_backward(grad, y),
+    aten.relu.default: lambda grad, y, _: aten.threshold_backward(grad, y, 0),
+    aten.exp.default: lambda grad, y, _: grad * y.conj(),
+    aten.expm1.default: lambda grad, y, _: grad * (y.conj() + 1),
+    aten.sqrt.default: lambda grad, y, _: grad / (2 * y.conj()),
+    aten.rsqrt.default: lambda grad, y, _: -0.5 * grad * y.conj() ** 3,
+    aten.reciprocal.default: lambda grad, y, _: -grad * y.conj() ** 2,
+    aten._softmax.default: lambda grad, y, x, dim, _: aten._softmax_backward_data(
+        grad, y, dim, x.dtype
+    ),
+    aten._log_softmax.default: lambda grad, y, x, dim, _: aten._log_softmax_backward_data(
+        grad, y, dim, x.dtype
+    ),
+}
 
 
 def by_autograd(
@@ -38,7 +59,15 @@ def by_autograd(
                 values[node] = _holding(value, saved[node]) if node in saved else value
 
     pairs = zip(segment.outputs, tangents, strict=True)
-    given = [(values[n], x) for n, x in pairs if x is not None and n in segment.differentiable]
+    given = []
+    for node, tangent in pairs:
+        if tangent is None or node not in segment.differentiable:
+            continue
+        if node in segment.visible and node in saved and node.target in _FROM_RESULT:
+            operand, *rest = map_arg(node.args, values.__getitem__)
+            given.append((operand, _FROM_RESULT[node.target](tangent, saved[node], operand, *rest)))
+        else:
+            given.append((values[node], tangent))
     wanted = [node for node in segment.inputs if node in segment.differentiable]
     found = torch.autograd.grad(
         [output for output, _ in given],

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ._shared.patching import require
 
@@ -234,6 +235,19 @@ DISPATCH_MODES = ModeStack(
     torch._C._len_torch_dispatch_stack,
     torch._C._get_dispatch_stack_at,
 )
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it.
+
+
+def run_whole(op: Any, args: Any, kwargs: Any) -> Any:
+    """From a dispatch mode's handler, where a kernel's own lazy conjugates would be ignored."""
+    excluding, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        return op(*args, **kwargs)
 
 
 def arrives_whole(op: Any, args: Any) -> bool:

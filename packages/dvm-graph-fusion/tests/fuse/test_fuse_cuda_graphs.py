@@ -62,6 +62,17 @@ def test_an_unused_draw_on_the_cpu_still_happens():
     close(*outcomes)
 
 
+def test_autograd_sees_a_captured_write():
+    _, model = twins()
+    update, state = dvm.fuse(lambda state: state.copy_(model(state))), batch()
+    with torch.no_grad():
+        for _ in range(6):
+            version = state._version
+            update(state)
+            assert state._version > version
+    assert captures()
+
+
 def test_the_option_turns_them_off_and_large_work_needs_none():
     fused, _ = twins(cuda_graphs=False)
     large = dvm.fuse(lambda x: (x @ x).relu() @ x)

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import inspect
 import itertools
 import logging
 import os
@@ -27,6 +28,8 @@ import dvm_graph_fusion as dvm
 
 LEVEL = contextvars.ContextVar("level", default=1.0)
 SCALE = 2.0
+LEFT, RIGHT = types.ModuleType("left"), types.ModuleType("right")
+LEFT.rate = RIGHT.rate = 1.0
 X = torch.tensor([-1.0, 0.5, 2.0])
 
 
@@ -55,7 +58,7 @@ def changes():
     ordered = collections.OrderedDict(a=1.0, b=2.0)
     module = types.ModuleType("settings")
     module.rate = 1.0
-    weight = torch.ones(3)
+    weight, logger = torch.ones(3), logging.getLogger("dvm-test")
     cached = functools.lru_cache(lambda: holder.rate)
     table = {id(weight): 3.0}
 
@@ -84,6 +87,22 @@ def changes():
         "the sign of a zero": (lambda x: x / (holder.rate - 1), set_to(holder, "rate", 1)),
         "a builtin": (lambda x: x * abs(-2), set_to(this, "abs", lambda n: n)),
         "an enum": (lambda x: x * holder.mode.value, set_to(holder, "mode", Mode.TWO)),
+        "a member's attribute": (
+            lambda x: x * getattr(Mode.ONE, "rate", 1),
+            set_to(Mode.ONE, "rate", 2),
+        ),
+        "one of two modules": (
+            lambda x: x * (LEFT if len(x) else RIGHT).rate,
+            set_to(LEFT, "rate", 2),
+        ),
+        "a logger's level": (
+            lambda x: x * logger.getEffectiveLevel(),
+            set_to(logger.parent, "level", 5),
+        ),
+        "a signature": (
+            lambda x: x * inspect.signature(scaled).parameters["by"].default,
+            set_to(scaled, "__defaults__", (3.0,)),
+        ),
         "a slot": (lambda x: x * slots.value, set_to(slots, "value", 2.0)),
         "a thread's own": (lambda x: x * local.value, set_to(local, "value", 2.0)),
         "a context variable": (lambda x: x * LEVEL.get(), lambda: LEVEL.set(LEVEL.get() + 1)),
@@ -164,7 +183,8 @@ def test_an_argument_that_a_table_knows_by_its_id():
 
 def refusals():
     log, counter, array, lock = [], itertools.count(), numpy.ones(3), threading.Lock()
-    holder = types.SimpleNamespace(last=X)
+    holder, tagged, name = types.SimpleNamespace(last=X), torch.ones(1), "last"
+    tagged.last = X + 1
 
     def under_lock(x):
         with lock:
@@ -182,6 +202,7 @@ def refusals():
     return {
         "changes log": lambda x: (log.append(1), x * 2)[1],
         "changes holder.last": replace,
+        "changes tagged.last": lambda x: setattr(tagged, name, x * 2),
         "counter is a count": lambda x: x * next(counter),
         "array is a ndarray": lambda x: x * float(array[0]),
         "lock is a lock": under_lock,

@@ -16,9 +16,9 @@ from .errors import Reason, explain
 from .policy import Policy, Signature
 from .record.guards import path_text
 from .record.numbers import number_arguments
+from .record.objects import Transparent
 from .record.recorder import Recorder, Root
 from .record.settings import obstacle
-from .record.state import Transparent
 from .recording import Recording
 from .replay.replay import Miss, OtherBranch
 

@@ -1,6 +1,7 @@
 """``fuse`` and ``unfuse``."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -28,6 +29,9 @@ def fuse(function: Function, **options: Any) -> Function:
         return function
     if not callable(function):
         raise TypeError(f"fuse() takes a module or a function, not {type(function).__name__}")
+    if isinstance(function, types.MethodType):  # A deep copy then binds it to the new object.
+        method = types.MethodType(_fused_function(function.__func__, options), function.__self__)
+        return cast(Function, method)
     return _fused_function(function, options)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from .callable import THREAD, Fused, location_of
-from .record.state import Transparent
+from .record.objects import Transparent
 
 # Module leaves it out of pickles and copies.
 _CALL = "_compiled_call_impl"

@@ -149,8 +149,9 @@ class Tape:
 
     def _describe(self, node: Node, tensor: torch.Tensor, memory: int) -> None:
         description = Description.of(tensor)
-        if description.problem or tensor.is_quantized:
-            raise UnreplayableError(f"it uses {description.problem or 'a quantized tensor'}")
+        if description.problem or tensor.is_quantized or tensor.is_conj():
+            problem = description.problem or "a quantized or lazily conjugated tensor"
+            raise UnreplayableError(f"it uses {problem}")
         node.meta.update(val=description, offset=tensor.storage_offset(), memory=memory)
 
     def _check_memory(self, node: Node, result: Any, args: Any) -> None:

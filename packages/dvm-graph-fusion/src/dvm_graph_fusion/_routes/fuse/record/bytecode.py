@@ -100,6 +100,8 @@ def _lines_of(code: CodeType, line_table: bytes) -> dict[int | None, Line]:
             while steps[chained_until].op in _ATTRIBUTE_LOADS:
                 chained_until += 1
             names = tuple(step.value for step in steps[position + 1 : chained_until])
+            if any("JUMP" in step.op for step in steps[max(0, position - 2) : position]):
+                lines[number].attributes += names  # as in `(a if c else b).name`
             if op == "LOAD_FAST":
                 lines[number].chains += [Chain(module, names, 0) for module in imported[value]]
             else:

@@ -34,7 +34,7 @@ _GUARDED_ATTRIBUTES = ("grad", "is_leaf")
 MAX_READ_ELEMENTS = 1024
 
 
-class CallWatcher:
+class CallWatcher(torch.overrides.TorchFunctionMode):
     def __init__(self, session: Session, tape: Tape, state: State, numbers: VaryingNumbers) -> None:
         self.session, self.tape, self.state, self.numbers = session, tape, state, numbers
 

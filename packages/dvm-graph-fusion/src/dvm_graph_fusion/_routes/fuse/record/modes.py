@@ -12,18 +12,23 @@ class Modes:
             (_compat.DISPATCH_MODES, dispatch_mode),
         )
         self.is_hidden = False
+        self._gone = 0
 
     def push(self) -> None:
         for stack, mode in self._modes:
             stack.push(mode)
 
-    def pop_if_on_top(self) -> bool:
-        """They are not, while torch is calling one of them."""
-        if not all(stack.top() is mode for stack, mode in self._modes):
-            return False
-        for stack, _ in self._modes:
-            stack.pop()
-        return True
+    def leave(self, keeps_function_mode: bool) -> bool:
+        """Returns whether both are gone. One is not on its stack while torch is calling it.
+
+        The dispatch mode must go before the refused line runs. That may enter a guard, such as
+        ``inference_mode``, whose exit would turn on dispatch keys for a mode that is not there.
+        """
+        for stack, mode in self._modes[keeps_function_mode:]:
+            if stack.top() is mode:
+                stack.pop()
+                self._gone += 1
+        return self._gone == len(self._modes)
 
     def remove(self) -> None:
         """The call may have left modes of its own above them."""

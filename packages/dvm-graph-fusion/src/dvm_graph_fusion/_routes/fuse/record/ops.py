@@ -12,14 +12,15 @@ from .handlers import may_catch
 from .session import Session
 
 
-class OpWatcher:
+class OpWatcher(_compat.DispatchMode):
     def __init__(self, session: Session, tape: Tape) -> None:
+        super().__init__()
         self.session, self.tape = session, tape
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         session, kwargs = self.session, kwargs or {}
         if not session.is_watching:
-            return op(*args, **kwargs)
+            return _compat.run_whole(op, args, kwargs)
         was_paused, session.is_paused = session.is_paused, True
         try:
             with torch._C.DisableTorchFunction():
@@ -38,7 +39,7 @@ class OpWatcher:
             operands = self.tape.operands(op, args, kwargs)
         except Exception as error:
             self.session.refuse(error)
-        result = op(*args, **kwargs)
+        result = _compat.run_whole(op, args, kwargs)
         if self.session.is_watching:
             try:
                 node = self.tape.add(op, operands, args, kwargs, result)

@@ -5,7 +5,6 @@ import builtins
 import collections
 import contextvars
 import dataclasses
-import enum
 import functools
 import inspect
 import itertools
@@ -38,7 +37,7 @@ _is_tracing _are_functorch_transforms_active is_anomaly_enabled _log_api_usage_o
 _get_privateuse1_backend_name _cuda_isCurrentStreamCapturing _cuda_getDeviceCount _cuda_getDevice
 _get_sdp_priority_order _set_sdp_priority_order _set_sdp_use_cudnn _set_sdp_use_flash
 _set_sdp_use_math _set_sdp_use_mem_efficient _set_sdp_use_overrideable _get_dispatch_mode
-_disabled_torch_function_impl _disabled_torch_dispatch_impl
+_disabled_torch_function_impl _disabled_torch_dispatch_impl _is_key_in_tls
 """.split()  # noqa: SIM905
 # They make a tensor round the dispatcher, or tell of its memory.
 _IMPURE_OPERATIONS = ("from_numpy", "frombuffer", "from_file", "asarray")
@@ -46,10 +45,22 @@ _IMPURE_OPERATIONS = ("from_numpy", "frombuffer", "from_file", "asarray")
 # With these, code reaches objects by a way that has no name in it.
 REFLECTIVE_NAMES = frozenset(
     {"__globals__", "__builtins__", "__subclasses__", "__closure__", "tb_frame", "gi_frame"}
+    | {"__defaults__", "__kwdefaults__"}
 )
 # With these, it may read any attribute of an object.
 COMPUTED_ACCESS = frozenset(
-    {"getattr", "hasattr", "vars", "attrgetter", "methodcaller", "__dict__", "__getattribute__"}
+    {
+        "getattr",
+        "hasattr",
+        "setattr",
+        "delattr",
+        "__setattr__",
+        "vars",
+        "attrgetter",
+        "methodcaller",
+        "__dict__",
+        "__getattribute__",
+    }
     | {"__reduce_ex__", "__reduce__", "__getstate__", "format", "format_map"}
 )
 
@@ -131,7 +142,7 @@ def setting_behind(function: Any) -> Callable[[], Any] | None:
 def is_constant(value: Any) -> bool:
     """Whether it is enough to know that it is the same object."""
     kind = type(value)
-    if kind in _IDENTITY_TYPES or issubclass(kind, (enum.Enum, *_compat.operator_types())):
+    if kind in _IDENTITY_TYPES or issubclass(kind, _compat.operator_types()):
         return True
     if kind.__module__ == "numpy":
         return issubclass(kind, sys.modules["numpy"].generic) and kind.__name__ != "void"

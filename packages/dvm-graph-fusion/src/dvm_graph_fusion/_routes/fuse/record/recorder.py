@@ -112,7 +112,7 @@ class Recorder:
             if tensor.requires_grad:
                 tape.note_gradient(node, tensor)
         made = [node for node in tape.graph.nodes if node.op != "placeholder"]
-        if self.tracer.has_custom_function and any(n.meta.get("requires_grad") for n in made):
+        if state.has_custom_function and any(n.meta.get("requires_grad") for n in made):
             raise UnreplayableError(CUSTOM_FUNCTION)
         tape.graph.output(outputs)
         numbers = list(self.numbers.nodes)

@@ -1,6 +1,7 @@
 """Builds a call's result anew at each replay, round that replay's tensors."""
 
 import collections
+import enum
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from ..errors import UnreplayableError
 from . import purity
 from .guards import Source, picker
-from .state import TENSOR_TYPES
+from .objects import TENSOR_TYPES
 
 Step = tuple[int, Callable[..., Any], Callable[[Sequence[Any]], Sequence[Any]]]
 """Where a value goes, what makes it, and what picks its arguments."""
@@ -129,4 +130,8 @@ def _is_immutable(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, type):
         return "<locals>" not in value.__qualname__
-    return kind in purity.VALUE_TYPES or (kind is not object and purity.is_constant(value))
+    return (
+        kind in purity.VALUE_TYPES
+        or issubclass(kind, enum.Enum)
+        or (kind is not object and purity.is_constant(value))
+    )

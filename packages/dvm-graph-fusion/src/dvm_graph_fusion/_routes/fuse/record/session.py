@@ -35,13 +35,15 @@ class Session:
             self.refusal = Reason("", self._location())  # A warning must not be watched.
             self.refusal = self.refusal._replace(text=explain(error))
 
-    def users_frames(self) -> Iterator[FrameType]:
+    def frames(self) -> Iterator[FrameType]:
         """Those inside the call, from the innermost."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._outermost:
-            if is_users(frame.f_code.co_filename):
-                yield frame
+            yield frame
             frame = frame.f_back
+
+    def users_frames(self) -> Iterator[FrameType]:
+        return (frame for frame in self.frames() if is_users(frame.f_code.co_filename))
 
     def _location(self) -> str:
         return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in self.users_frames()), "")

@@ -20,7 +20,6 @@ Trace = Callable[[FrameType, str, Any], Any]
 
 # They only take a call to the dispatcher, or from there to a mode.
 _DISPATCHING = (TORCH_FOLDER + "_ops.py", TORCH_FOLDER + "_library/")
-_MODULES_FOLDER = TORCH_FOLDER + "nn/modules/"
 _DEVICE_MODE_FILE = TORCH_FOLDER + "utils/_device.py"
 
 
@@ -36,7 +35,7 @@ def _trusted() -> set[CodeType]:
         torch._functorch.utils.unwrap_dead_wrappers,
         torch.overrides.handle_torch_function,
     ]
-    return {function.__code__ for function in [*functions, inspect.signature]}
+    return {one.__code__ for one in [*functions, inspect.signature] if inspect.isfunction(one)}
 
 
 class Tracer:
@@ -44,7 +43,7 @@ class Tracer:
         self, session: Session, state: State, modes: Modes, numbers: VaryingNumbers
     ) -> None:
         self.session, self.state, self.modes, self.numbers = session, state, modes, numbers
-        self.has_custom_function = self.has_id_as_key = False
+        self.has_id_as_key = False
         self._traces: dict[tuple[int, int], Trace | None] = {}
         self._kept: list[Any] = []
         self._stores: dict[str, str] = {}
@@ -68,12 +67,19 @@ class Tracer:
                 self._kept += frame.f_code, frame.f_globals
                 self._traces[key] = self._trace_for(frame.f_code)
             trace = self._traces[key]
+            if frame.f_code is inspect.signature.__code__:
+                self._guard_defaults(frame.f_locals["obj"])
             if trace and self.numbers.is_looking:
                 trace = self.numbers.on_call(frame, trace)
         except Exception as error:
             session.refuse(error)
             return self._leave
         return trace and trace(frame, event, arg)
+
+    def _guard_defaults(self, function: Any) -> None:
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if inspect.isfunction(function):
+            self.state.enter(function.__code__)
 
     def _trace_for(self, code: CodeType) -> Trace | None:
         filename = code.co_filename
@@ -83,7 +89,6 @@ class Tracer:
         if filename == _DEVICE_MODE_FILE and code.co_name not in ("__enter__", "__exit__"):
             return None
         if filename.startswith(TORCH_FOLDER) and code.co_qualname == "Function.apply":
-            self.has_custom_function = True
             return None
         if code in _trusted() or filename.startswith(_DISPATCHING):
             return self._skip
@@ -99,7 +104,7 @@ class Tracer:
         """The rest of a refused call runs unwatched."""
         if self.modes.is_hidden:
             self.modes.show()
-        if _is_between_ops(frame.f_code) and self.modes.pop_if_on_top():
+        if self.modes.leave(keeps_function_mode=any(map(_may_call_a_mode, self.session.frames()))):
             sys.settrace(None)
             return None
         return self._leave
@@ -139,10 +144,9 @@ class Tracer:
                 self._mentions.setdefault(name, location)
 
 
-def _is_between_ops(code: CodeType) -> bool:
-    """Other code may have seen a mode, and be about to call it."""
-    is_models = is_users(code.co_filename) or code.co_filename.startswith(_MODULES_FOLDER)
-    return is_models and "handle_torch_function" not in code.co_names
+def _may_call_a_mode(frame: FrameType) -> bool:
+    """It may have seen that there is one."""
+    return "handle_torch_function" in frame.f_code.co_names
 
 
 def _asks_for_modes(line: Line) -> bool:

@@ -163,8 +163,9 @@ class _Forward:
                 return
 
 
-class _BackwardWatcher:
+class _BackwardWatcher(_compat.DispatchMode):
     def __init__(self, tape: Tape) -> None:
+        super().__init__()
         self.tape = tape
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -175,7 +176,7 @@ class _BackwardWatcher:
         operands = tape.operands(op, args, kwargs)
         if op is aten.native_batch_norm_backward.default and args[7]:
             operands[0][3:5] = None, None  # It does not read the statistics, which have changed.
-        result = op(*args, **kwargs)
+        result = _compat.run_whole(op, args, kwargs)
         if isinstance(result, bool | int | float) and torch.Tag.data_dependent_output in op.tags:
             raise UnreplayableError("its backward reads a tensor's value")
         tape.add(op, operands, args, kwargs, result)

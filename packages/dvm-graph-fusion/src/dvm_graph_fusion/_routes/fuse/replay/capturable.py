@@ -44,6 +44,7 @@ class Capturable(NamedTuple):
     fixed: list[int]
     """The inputs that are used where they are."""
     copied: list[int]
+    written: list[int]
     launches: int
 
 
@@ -58,7 +59,7 @@ def capturable(graph: Graph) -> Capturable | None:
     work = [node for node in graph.nodes if node.op == "call_function" and _launches(node)]
     if not all(isinstance(node.meta["val"], Description) for node in inputs):
         return None  # A graph would keep a number that varies.
-    if not all(map(_never_waits, work)):
+    if not all(map(_never_waits, work)) or torch.are_deterministic_algorithms_enabled():
         return None
 
     written = {nodes.root_of(target) for node in work for target in effects.written_operands(node)}
@@ -74,7 +75,8 @@ def capturable(graph: Graph) -> Capturable | None:
     )
     if HOST_LAUNCH * len(work) < LEAST_GAIN * graphed:
         return None
-    return Capturable(device, [n for n, flag in enumerate(is_fixed) if flag], copied, len(work))
+    fixed = [n for n, flag in enumerate(is_fixed) if flag]
+    return Capturable(device, fixed, copied, [n for n in fixed if inputs[n] in written], len(work))
 
 
 def _is_literal(node: Node) -> bool:
@@ -93,6 +95,8 @@ def _launches(node: Node) -> bool:
 
 def _never_waits(node: Node) -> bool:
     op: Any = node.target
+    if op in (torch.ops.aten.masked_fill.Tensor, torch.ops.aten.masked_fill_.Tensor):
+        return node.all_input_nodes[-1].meta["val"].device.type == "cpu"  # It reads the value.
     if op is call_region or op is nodes.draw or str(op) in RULES:
         return True
     if not isinstance(op, torch._ops.OpOverload):

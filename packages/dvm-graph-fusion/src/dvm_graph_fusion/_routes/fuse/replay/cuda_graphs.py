@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -50,7 +50,7 @@ class _Graphed:
         self.fixed = picker(plan.fixed)
         self.stream = functools.partial(_compat.current_raw_stream(), plan.device.index)
         self.captures: dict[Any, _Capture] = {}
-        self.last_key: Any = None
+        self.recent: deque[Any] = deque(maxlen=MAX_GRAPHS)
         self.credit = float(MAX_GRAPHS * REPLAYS_FOR_A_CAPTURE)
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -66,10 +66,8 @@ class _Graphed:
 
     def _capture(self, key: Any, inputs: list[Any]) -> "_Capture | None":
         """Only once this thread has run the code at these addresses, which sets libraries up."""
-        is_warm, self.last_key = (
-            self.last_key == (threading.get_ident(), key),
-            (threading.get_ident(), key),
-        )
+        is_warm = (threading.get_ident(), key) in self.recent
+        self.recent.append((threading.get_ident(), key))
         if not is_warm or self.credit < REPLAYS_FOR_A_CAPTURE or _is_another_thread_busy():
             return None
         self.credit -= REPLAYS_FOR_A_CAPTURE
@@ -90,7 +88,7 @@ class _Graphed:
 class _Capture:
     def __init__(self, run: Run, plan: Capturable, inputs: list[Any], stream: int) -> None:
         self.device, self.stream = plan.device, stream
-        self.copied = picker(plan.copied)
+        self.copied, self.written = picker(plan.copied), picker(plan.written)
         self.strides = [x.stride() for x in self.copied(inputs)]
         self.buffers = [_like(x) for x in self.copied(inputs)]
         static = list(inputs)
@@ -118,10 +116,7 @@ class _Capture:
         _captures.add(self)
 
     def has_better_builds(self) -> bool:
-        if self.pending and all(future.done() for future in self.pending):
-            self.pending = []
-            return True
-        return False
+        return bool(self.pending) and all(future.done() for future in self.pending)
 
     def fits(self, inputs: list[Any]) -> bool:
         """A backward's inputs have no guards."""
@@ -130,6 +125,8 @@ class _Capture:
     def replay(self, inputs: list[Any]) -> list[Any]:
         self.load.copy(self.buffers, self.copied(inputs))
         self.graph.replay()
+        if written := self.written(inputs):
+            torch.autograd.graph.increment_version(written)
         inputs.clear()
         results = list(map(_like, self.results))
         self.store.copy(results, self.results)
@@ -140,7 +137,10 @@ class _Capture:
 
     @contextlib.contextmanager
     def _capturing(self, sharing: "_Capture | None") -> Iterator[None]:
-        current, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
+        current, side = (
+            torch.cuda.current_stream(self.device),
+            _side_stream(self.device, self.stream),
+        )
         side.wait_stream(current)
         try:
             with collector_paused(), torch.cuda.stream(side):  # To free a graph would end it.
@@ -190,7 +190,8 @@ def _like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, replayed_on: int) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each, which graphs that run at the same time must not share."""
     return torch.cuda.Stream(device)
 
 

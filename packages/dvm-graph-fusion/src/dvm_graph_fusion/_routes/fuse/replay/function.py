@@ -1,6 +1,7 @@
 """A segment as one node of autograd's graph, fused forward and backward."""
 
 import contextlib
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,14 @@ class Differentiable:
         flags = [node in segment.differentiable for node in segment.outputs]
         self.with_tangents = picker([n for n, flag in enumerate(flags) if flag])
         self.without_tangents = picker([n for n, flag in enumerate(flags) if not flag])
+        # An op with several results may tell a missing gradient from one of zeros, as `eigh` does.
+        self.last_parts = picker(
+            [
+                n
+                for n, node in enumerate(segment.outputs)
+                if flags[n] and node.target is operator.getitem
+            ]
+        )
         self.cut_off = [
             position
             for position, node in enumerate(segment.inputs)
@@ -75,6 +84,7 @@ class Replayed(torch.autograd.Function):
         context: Any, code: Differentiable, held: list[Any], *inputs: Any
     ) -> tuple[torch.Tensor, ...]:
         context.code, context.inputs = code, held
+        context.numbers = [(place, inputs[position]) for place, position in code.numbers]
         values, count = list(code.forward(list(inputs))), len(code.segment.outputs)
         # Autograd forbids writes to a view that a Function returns.
         values[:count] = [x.detach() if x._is_view() else x for x in values[:count]]
@@ -86,19 +96,25 @@ class Replayed(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
         code: Differentiable = context.code
-        inputs = list(context.saved_tensors)
+        inputs = list(context.saved_tensors) if code.origins else []
         tangents = code.with_tangents(given)
         with _compat.without_autocast(), contextlib.ExitStack() as ending:
             if not _compat.backward_keeps_graph():
                 ending.callback(setattr, context, "inputs", None)
             if all(tangent is None for tangent in tangents):
                 return (None,) * (2 + len(code.segment.inputs))
-            if torch.is_grad_enabled() or _compat.is_transforming() or _has_odd_one(tangents):
+            is_partial = any(tangent is None for tangent in code.last_parts(given))
+            if (
+                is_partial
+                or torch.is_grad_enabled()
+                or _compat.is_transforming()
+                or _has_odd_one(tangents)
+            ):
                 saved = dict(zip(code.origins, inputs, strict=True))
                 return None, None, *by_autograd(code.segment, context.inputs, saved, given)
             del inputs[code.saved_count :]
-            for place, position in code.numbers:
-                inputs.insert(place, context.inputs[position])
+            for place, number in context.numbers:
+                inputs.insert(place, number)
             inputs += map(_laid_out, tangents, code.layouts)
             ending.close()  # Each saved value is then freed after its last use.
             context.maybe_clear_saved_tensors()

@@ -174,7 +174,10 @@ def _out_of_place(op: Any) -> Any:
     functional = getattr(getattr(aten, name, None), op._overloadname, None)
     if name == op._opname or functional is None or effects.is_random(functional):
         return None
-    if effects.writes(functional) or name.startswith("logical_not"):
+    kinds = [[str(argument.type) for argument in one._schema.arguments] for one in (op, functional)]
+    if kinds[0] != kinds[1]:  # `pow.Scalar` takes the number first.
+        functional = aten.pow.Tensor_Scalar if op is aten.pow_.Scalar else None
+    if functional is None or effects.writes(functional) or name.startswith("logical_not"):
         return None
     rule = RULES.get(str(functional))
     has_rule = rule is not None and rule.role in (Role.WORK, Role.CONSTANT)

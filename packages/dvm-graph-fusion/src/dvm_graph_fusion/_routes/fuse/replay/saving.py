@@ -117,6 +117,11 @@ def _must_be_saved(node: Node, backward: set[Node]) -> bool:
     producer = effects.producer(node)
     if not _is_fusible(node) or producer.target in _COSTLY:
         return True
+    # Old optimizers write to a weight's `.data` before the backward, which autograd allows.
+    if any(
+        nodes.root_of(operand).meta.get("is_persistent") for operand in producer.all_input_nodes
+    ):
+        return True
     operands = [operand.meta["val"] for operand in producer.all_input_nodes]
     if any(
         isinstance(x, Description) and x.elements >= SHRINKING * value.elements for x in operands

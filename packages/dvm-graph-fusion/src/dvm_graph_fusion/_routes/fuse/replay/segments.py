@@ -175,7 +175,7 @@ class Cut:
     def _connect(self) -> None:
         views = [node for node in self.outputs if self._is_free(node)]
         self.segments += [Segment(views, is_plain=True)] if views else []
-        visible = {node.meta.get("memory") for node in (*self.inputs, *self.outputs)}
+        visible = {node.meta.get("memory") for node in (*self.inputs, *self.outputs)} - {None}
         wanted, wanted_with_gradients = {*self.outputs, *self._unused_failing()}, set(self.outputs)
         for segment in reversed(self.segments):
             own = set(segment.nodes)

@@ -59,7 +59,7 @@ def by_autograd(
                 values[node] = _holding(value, saved[node]) if node in saved else value
 
     pairs = zip(segment.outputs, tangents, strict=True)
-    given = []
+    given: list[tuple[Any, torch.Tensor]] = []
     for node, tangent in pairs:
         if tangent is None or node not in segment.differentiable:
             continue
@@ -69,6 +69,10 @@ def by_autograd(
         else:
             given.append((values[node], tangent))
     wanted = [node for node in segment.inputs if node in segment.differentiable]
+    wanted = [node for node in wanted if values[node].requires_grad]  # It may be frozen by now.
+    given = [(output, tangent) for output, tangent in given if output.requires_grad]
+    if not (wanted and given):
+        return [None] * len(inputs)
     found = torch.autograd.grad(
         [output for output, _ in given],
         [values[node] for node in wanted],

@@ -25,7 +25,7 @@ class Tally:
     def note(self, reason: str, location: str = "") -> None:
         """Why a call was not replayed."""
         key = (location or self.location, reason[: reporting.MAX_TEXT])
-        if key not in self.reasons and len(self.reasons) >= MAX_REASONS:
+        if len(self.reasons) >= MAX_REASONS and key not in self.reasons:
             key = (self.location, "other reasons")
         self.reasons[key] = self.reasons.get(key, 0) + 1
 

@@ -333,3 +333,13 @@ def test_save_pretrained_writes_the_same_files(warm, tmp_path):
     fused, eager = warm
     assert files(fused, tmp_path / "fused") == files(eager, tmp_path / "eager")
     check(logits, fused, eager, times=3)
+
+
+def test_each_step_with_a_static_cache_is_replayed_whole():
+    model = dvm.fuse(tiny_model("llama").eval())
+    ids, lengths = torch.randint(3, 99, (1, 6)), {"max_new_tokens": 20, "min_new_tokens": 20}
+    for _ in range(2):
+        dvm.report(clear=True)
+        model.generate(ids, cache_implementation="static", **lengths)
+    (root,) = [one for one in dvm.report().callables if one.name == type(model).__name__]
+    assert (root.calls, root.replayed) == (20, 19), root.reasons

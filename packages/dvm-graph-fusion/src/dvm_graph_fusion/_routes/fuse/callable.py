@@ -27,6 +27,8 @@ MAX_VARIANTS = 16
 """For one signature: other numbers, state, settings or branches."""
 # A recording whose checks of values keep failing only wastes time.
 SPARE_MISSES, MISSES_FOR_A_HIT = 16, 8
+# A part that has only ever failed looks at few of its calls, as a model has many such parts.
+MAX_SKIPPED = 15
 
 _NEW = Reason("its arguments are new, and have not come often enough to be recorded")
 _TOO_SMALL = Reason("it has too few ops to gain")
@@ -47,13 +49,17 @@ class Fused(Transparent):
         self.policy = Policy(retries=is_root)
         self.recordings: dict[Signature, tuple[Recording, ...]] = {}
         self.latest: Recording | None = None
-        self._calls = 0
+        self._calls = self._to_skip = self._skipped = 0
         self._lock = threading.Lock()
         self._signature = native().hash_signature
 
     def call(self, owner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """``owner`` is the function or the module, and ``run`` calls it eagerly."""
         self.tally.calls += 1
+        if self._to_skip > 0 and (failure := self.policy.last_failure):
+            self._to_skip -= 1
+            self.tally.note(*failure.reason)
+            return run(*args, **kwargs)
         if reason := obstacle():
             self.tally.note(reason)
             return run(*args, **kwargs)
@@ -91,12 +97,14 @@ class Fused(Transparent):
         self, root: Root, run: Callable[..., Any], signature: Signature, miss: Reason | None
     ) -> Any:
         with self._lock:
-            is_earned = self.policy.earns(signature)
+            is_earned = self.policy.earns(signature, self._skipped)
         if is_earned:
             return self._record(root, run, signature, miss)
         failure = self.policy.failure_of(signature)
         self.tally.note(*(failure.reason if failure else miss or self._why_new(root, signature)))
         if failure:
+            if not (self.is_root or self.recordings):
+                self._skipped = self._to_skip = min(self._calls // 4, MAX_SKIPPED)
             return run(*root[1], **root[2])
         return _quietly(run, root[1], root[2])
 
@@ -118,7 +126,9 @@ class Fused(Transparent):
         )
         recorder = Recorder(root, changing)
         try:
-            if not recorder.begin():
+            with collector_paused():
+                is_worth_watching = recorder.begin()
+            if not is_worth_watching:
                 self._fail(root, signature, recorder.finish(None))
                 return run(*root[1], **root[2])
             THREAD.is_quiet = True
@@ -153,6 +163,7 @@ class Fused(Transparent):
         recording.used_at, self.latest = self._calls, recording
         with self._lock:
             others = sorted(self.recordings.get(signature, ()), key=lambda r: -r.used_at)
+            self._skipped = 0
             self.recordings[signature] = (recording, *others[: MAX_VARIANTS - 1])
             every = [(key, one) for key, ones in self.recordings.items() for one in ones]
             if len(every) > MAX_RECORDINGS:

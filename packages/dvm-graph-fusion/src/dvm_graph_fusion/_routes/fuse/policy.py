@@ -37,13 +37,14 @@ class Policy:
         self._is_due = True
         self._debt = 0.0
 
-    def earns(self, signature: Signature) -> bool:
-        """For a call that no recording fits."""
+    def earns(self, signature: Signature, skipped: int) -> bool:
+        """For a call that no recording fits. So many before it were not looked at."""
         kind = signature[0]
         self._debt = max(0.0, self._debt - 1 / CALLS_TO_FORGIVE)
         # A new kind of call is tried whatever its sizes, to learn if its parts should be.
         key = signature if kind in self._tried else kind
-        seen = _remember(self._sightings, key, self._sightings.get(key, 0) + 1)
+        before = self._sightings.get(key, 0)
+        seen = _remember(self._sightings, key, before + 1 + (skipped if before else 0))
         needed = 2 ** max(1, min(int(self._debt) - FREE_RECORDINGS + 2, 8))
         if failure := self.failures.get(kind):
             needed *= BACKOFF ** min(failure.times, 6)

@@ -9,6 +9,7 @@ from .bytecode import MAX_CODES, instructions
 
 # No op raises these for some values and not for others.
 _UNRELATED = {"TypeError", "KeyError", "AttributeError", "ImportError", "StopIteration"}
+_UNRELATED |= {"NotImplementedError", "ModuleNotFoundError"}
 
 
 def may_catch(frames: Iterable[FrameType]) -> bool:

@@ -72,8 +72,9 @@ class Bench:
     @torch.no_grad()
     def guards(self) -> Row:
         """The arguments of a decode step come from the twin, as a hook would change the guards."""
-        from dvm_graph_fusion._routes.fuse.modules import fused_of
         from transformers import StaticCache
+
+        from dvm_graph_fusion._routes.fuse.modules import fused_of
 
         calls = []
         cache = StaticCache(self.eager.config, max_cache_len=self.prompt.shape[1] + TOKENS - 1)

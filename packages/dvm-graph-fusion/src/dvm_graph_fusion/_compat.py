@@ -322,9 +322,12 @@ def has_autocast(device_type: str) -> bool:
     return device_type in torch._C._autocast_supported_devices() or hasattr(torch, device_type)
 
 
+def is_any_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    is_on = torch._C._is_any_autocast_enabled()
-    return torch._C._DisableAutocast() if is_on else contextlib.nullcontext()
+    return torch._C._DisableAutocast() if is_any_autocast_on() else contextlib.nullcontext()
 
 
 def saving_through(pack: Callable[[torch.Tensor], Any]) -> contextlib.AbstractContextManager[Any]:

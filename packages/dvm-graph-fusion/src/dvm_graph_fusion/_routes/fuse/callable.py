@@ -29,6 +29,7 @@ MAX_VARIANTS = 16
 SPARE_MISSES, MISSES_FOR_A_HIT = 16, 8
 # A part that has only ever failed looks at few of its calls, as a model has many such parts.
 MAX_SKIPPED = 15
+SELDOM = 8
 
 _NEW = Reason("its arguments are new, and have not come often enough to be recorded")
 _TOO_SMALL = Reason("it has too few ops to gain")
@@ -49,7 +50,7 @@ class Fused(Transparent):
         self.policy = Policy(retries=is_root)
         self.recordings: dict[Signature, tuple[Recording, ...]] = {}
         self.latest: Recording | None = None
-        self._calls = self._to_skip = self._skipped = 0
+        self._calls = self._to_skip = self._failed = 0
         self._lock = threading.Lock()
         self._signature = native().hash_signature
 
@@ -97,14 +98,16 @@ class Fused(Transparent):
         self, root: Root, run: Callable[..., Any], signature: Signature, miss: Reason | None
     ) -> Any:
         with self._lock:
-            is_earned = self.policy.earns(signature, self._skipped)
+            is_earned = self.policy.earns(signature)
         if is_earned:
             return self._record(root, run, signature, miss)
         failure = self.policy.failure_of(signature)
         self.tally.note(*(failure.reason if failure else miss or self._why_new(root, signature)))
-        if failure:
+        # Parts that would run so seldom, as for a prompt before many steps, cannot pay.
+        self._failed += bool(failure)
+        if failure and not (self.recordings and self._failed * SELDOM < self._calls):
             if not (self.is_root or self.recordings):
-                self._skipped = self._to_skip = min(self._calls // 4, MAX_SKIPPED)
+                self._to_skip = min(self._calls // 4, MAX_SKIPPED)
             return run(*root[1], **root[2])
         return _quietly(run, root[1], root[2])
 
@@ -163,7 +166,6 @@ class Fused(Transparent):
         recording.used_at, self.latest = self._calls, recording
         with self._lock:
             others = sorted(self.recordings.get(signature, ()), key=lambda r: -r.used_at)
-            self._skipped = 0
             self.recordings[signature] = (recording, *others[: MAX_VARIANTS - 1])
             every = [(key, one) for key, ones in self.recordings.items() for one in ones]
             if len(every) > MAX_RECORDINGS:

@@ -13,7 +13,7 @@ REPLAYS_TO_PAY = 32
 CALLS_TO_FORGIVE = 512
 FREE_RECORDINGS = 6
 # After each failure, a kind of call must recur so many times as often.
-BACKOFF = 4
+BACKOFF = 8
 MAX_SIGHTINGS = 4096
 MAX_REMEMBERED = 1024
 
@@ -37,17 +37,16 @@ class Policy:
         self._is_due = True
         self._debt = 0.0
 
-    def earns(self, signature: Signature, skipped: int) -> bool:
-        """For a call that no recording fits. So many before it were not looked at."""
+    def earns(self, signature: Signature) -> bool:
+        """For a call that no recording fits."""
         kind = signature[0]
         self._debt = max(0.0, self._debt - 1 / CALLS_TO_FORGIVE)
         # A new kind of call is tried whatever its sizes, to learn if its parts should be.
         key = signature if kind in self._tried else kind
-        before = self._sightings.get(key, 0)
-        seen = _remember(self._sightings, key, before + 1 + (skipped if before else 0))
+        seen = _remember(self._sightings, key, self._sightings.get(key, 0) + 1)
         needed = 2 ** max(1, min(int(self._debt) - FREE_RECORDINGS + 2, 8))
         if failure := self.failures.get(kind):
-            needed *= BACKOFF ** min(failure.times, 6)
+            needed *= BACKOFF ** min(failure.times, 4)
         if not self._is_due and seen < min(needed, MAX_SIGHTINGS):
             return False
         self._is_due, self._sightings[key] = False, 0

@@ -79,7 +79,7 @@ class Matcher {
       case DICT: return test_dict(owner, operand);
       case SEQUENCE: return test_sequence(owner, operand);
       case NAMESPACE: return test_new(PyObject_GenericGetDict(owner, nullptr));
-      case ITEM: return test_new(Py_XNewRef(PyDict_GetItemWithError(owner, constants[operand])));
+      case ITEM: return test_item(owner, constants[operand]);
       case ATTRIBUTE: return test_new(PyObject_GetAttr(owner, constants[operand]));
       case CALL: return test_new(PyObject_CallFunctionObjArgs(constants[operand], owner, nullptr));
       case SETTING: return test_new(PyObject_CallNoArgs(owner));
@@ -148,7 +148,7 @@ class Matcher {
     for (Py_ssize_t position = 0, left = size; left--;) {
       if (!PyDict_Next(dict, &position, &pair[0], &pair[1])) return false;
       for (PyObject* member : pair) {
-        if ((*at & TEST_MASK) > EQUALS) 
+        if (const int kind = *at & TEST_MASK; kind > EQUALS && kind != ANY) 
           varying.insert(varying.end(), {uint64_t(at - tests), uintptr_t(member)});
         if (!test(member)) return false;
       }
@@ -158,6 +158,17 @@ class Matcher {
       std::copy(varying.begin(), varying.end(), note + 2);
     }
     return true;
+  }
+
+  // The notes have the dict's version and the value's address.
+  bool test_item(PyObject* dict, PyObject* key) {
+    uint64_t* const note = notes + (at - 3 - code);
+    const uint64_t version = version_of(dict);
+    if (version && note[0] == version) return test(reinterpret_cast<PyObject*>(note[1]));
+    PyObject* value = PyDict_GetItemWithError(dict, key);
+    if (!value && PyErr_Occurred()) return test_new(nullptr);
+    note[0] = version, note[1] = uintptr_t(value ? value : constants[0]);
+    return test_new(Py_XNewRef(value));
   }
 
   bool test_sequence(PyObject* sequence, Py_ssize_t size) {

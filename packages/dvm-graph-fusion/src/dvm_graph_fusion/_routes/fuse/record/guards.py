@@ -81,6 +81,9 @@ class GuardWriter:
     def test(self, test: int, value: Any) -> None:
         self.code.append(self.constant(value) << _TEST_BITS | test)
 
+    def retest(self, place: int, test: int, value: Any) -> None:
+        self.code[place] = self.constant(value) << _TEST_BITS | test
+
     def same(self, source: Source) -> None:
         self.code.append(source << _TEST_BITS | Test.SAME)
 

@@ -28,7 +28,7 @@ from .guards import ABSENT, GuardWriter, Path, Read, Source, Test, path_text
 MAX_WORDS = 200_000
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-# An idle module has a dozen of these, all empty.
+# An idle module has a dozen of these, all empty, and a call reads half of them.
 _MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if name.startswith("_"))
 # The native state of each kind of object that is not a container.
 FIELDS: dict[type, tuple[str, ...]] = {
@@ -279,7 +279,10 @@ class Objects(abc.ABC):
                 raise UnreplayableError(f"{path_text(path)} has an attribute that is not a name")
             writer.test(Test.EQUALS, name)
             if name in bookkeeping and isinstance(member, dict | set) and not member:
-                writer.test(Test.EMPTY, type(member))
+                self._when_named(
+                    Spelled(name), writer.retest, len(writer.code), Test.EMPTY, type(member)
+                )
+                writer.test(Test.ANY, None)
             else:
                 self._test(member, (path, ".{}", name), Spelled(name) if is_library else name)
 

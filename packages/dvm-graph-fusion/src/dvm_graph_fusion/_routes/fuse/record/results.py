@@ -49,6 +49,8 @@ class Template:
         self._result = _Planner(self, sources, tensors).slot(result)
 
     def build(self, loaded: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+        if self._tensors == [self._result] and not self._steps:
+            return tensors[0]
         slots = self.constants.copy()
         for slot, source in self._loaded:
             slots[slot] = loaded[source]

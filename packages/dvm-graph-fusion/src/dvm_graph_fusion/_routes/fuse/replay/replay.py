@@ -57,6 +57,9 @@ class Replay:
             raise UnreplayableError(
                 "it may catch an op's error, after effects that cannot be undone"
             )
+        is_bare = not (torch.is_grad_enabled() or _compat.is_any_autocast_on())  # Both are guarded.
+        self._is_one_call = is_bare and len(self.steps) == 1 and not (cut.may_fail or cut.written)
+        self._is_one_call &= not (cut.needs_gradients or any(s.is_plain for s in cut.segments))
         self.overlaps: Callable[[Sequence[Any]], bool] | None = None
 
     @property
@@ -70,6 +73,9 @@ class Replay:
                 step.run = self._compile(step.segment, [])
 
     def __call__(self, values: list[Any]) -> Sequence[torch.Tensor]:
+        if self._is_one_call and (step := self.steps[0]).run:  # as for a small part of a model
+            values += step.run(list(step.taken(values)))
+            return self.results(values)
         if self.written:
             self.overlaps = self.overlaps or overlap.overlap_check(values, self.written)
             if self.overlaps(values):

@@ -322,8 +322,7 @@ def has_autocast(device_type: str) -> bool:
     return device_type in torch._C._autocast_supported_devices() or hasattr(torch, device_type)
 
 
-def is_any_autocast_on() -> bool:
-    return torch._C._is_any_autocast_enabled()
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

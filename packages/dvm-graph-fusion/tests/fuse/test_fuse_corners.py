@@ -136,3 +136,12 @@ def test_a_copy_of_a_fused_method_belongs_to_the_copy():
     nn.init.zeros_(twin.weight)
     assert warm(model, x).any() and not warm(twin, x).any()
     assert replays() == 7
+
+
+def test_the_result_of_a_folded_product_is_no_view():
+    linear, bias = dvm.fuse(torch.nn.Linear(4, 4, bias=False)), torch.ones(4, requires_grad=True)
+    for _ in range(3):
+        with torch.no_grad():
+            result = linear(torch.ones(2, 3, 4))
+        assert result.add_(bias).requires_grad
+    assert replays() == 2

@@ -41,7 +41,8 @@ class Gated(nn.Module):
 class Network(nn.Module):
     def __init__(self, heads):
         super().__init__()
-        self.blocks = nn.Sequential(Gated(), Gated())
+        # FSDP2's hooks make a block run eagerly, and its parts are replayed on gathered weights.
+        self.blocks = nn.Sequential(nn.Sequential(Gated()), nn.Sequential(Gated(), Gated()))
         self.norm = nn.BatchNorm1d(8)  # DDP broadcasts its buffers before a forward pass.
         self.heads = nn.ModuleList(nn.Linear(8, 4) for _ in range(heads))
 

@@ -50,26 +50,36 @@ class Fused(Transparent):
         self.policy = Policy(retries=is_root)
         self.recordings: dict[Signature, tuple[Recording, ...]] = {}
         self.latest: Recording | None = None
-        self._calls = self._to_skip = self._failed = 0
+        self.to_skip = 0
+        """So many of the next calls are not looked at."""
+        self._calls = self._failed = 0
         self._lock = threading.Lock()
         self._signature = native().hash_signature
 
     def call(self, owner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """``owner`` is the function or the module, and ``run`` calls it eagerly."""
         self.tally.calls += 1
-        if self._to_skip > 0 and (failure := self.policy.last_failure):
-            self._to_skip -= 1
-            self.tally.note(*failure.reason)
-            return run(*args, **kwargs)
         if reason := obstacle():
             self.tally.note(reason)
             return run(*args, **kwargs)
         self._calls += 1
-        root = owner, args, kwargs
+        root, latest = (owner, args, kwargs), self.latest
+        # Most calls are like the last, and a small part cannot afford to look further.
+        if latest and latest.is_simple and (loaded := latest.guards.match(root)) is not None:
+            result = latest.replay(root, loaded)
+            self._note_hit(latest)
+            return result
+        return self._search(root, run)
+
+    def leave_to_parts(self, owner: Any, may_pay: bool) -> None:
+        """Called after each failure."""
+
+    def _search(self, root: Root, run: Callable[..., Any]) -> Any:
+        _, args, kwargs = root
         signature = self._signature(
             torch.Tensor, torch.nn.Module, torch.is_grad_enabled(), kwargs, args
         )
-        variants, miss = self.recordings.get(signature, ()), None
+        variants, miss, self.latest = self.recordings.get(signature, ()), None, None
         for recording in variants:
             if (loaded := recording.guards.match(root)) is None:
                 continue
@@ -82,17 +92,17 @@ class Fused(Transparent):
             except Miss as error:
                 self._note_refusal(Reason(str(error)))
                 break
-            recording.hits += 1
-            recording.used_at, self.latest = self._calls, recording
-            self.policy.replayed(signature)
-            self.tally.replayed += 1
+            self._note_hit(recording)
             return result
         else:
             return self._without_replay(root, run, signature, miss)
         return _quietly(run, args, kwargs)
 
-    def leave_to_parts(self, owner: Any, may_pay: bool) -> None:
-        """Called after each failure."""
+    def _note_hit(self, recording: Recording) -> None:
+        recording.hits += 1
+        recording.used_at, self.latest = self._calls, recording
+        self.policy.replayed(recording.signature)
+        self.tally.replayed += 1
 
     def _without_replay(
         self, root: Root, run: Callable[..., Any], signature: Signature, miss: Reason | None
@@ -107,7 +117,7 @@ class Fused(Transparent):
         self._failed += bool(failure)
         if failure and not (self.recordings and self._failed * SELDOM < self._calls):
             if not (self.is_root or self.recordings):
-                self._to_skip = min(self._calls // 4, MAX_SKIPPED)
+                self.to_skip = min(self._calls // 4, MAX_SKIPPED)
             return run(*root[1], **root[2])
         return _quietly(run, root[1], root[2])
 
@@ -152,7 +162,7 @@ class Fused(Transparent):
             return result
         try:
             options = checked_options({**vars(current_options()), **self.options})
-            self._keep(root, signature, Recording(recorded, numbers, options), churn)
+            self._keep(root, signature, Recording(recorded, signature, numbers, options), churn)
         except Exception as error:
             self._fail(root, signature, Reason(explain(error)))
         return result

@@ -36,6 +36,11 @@ class FusedModule(Fused):
             module = self.module()
         if self.is_idle or THREAD.is_quiet:
             return module._call_impl(*args, **kwargs)
+        if self.to_skip > 0 and (failure := self.policy.last_failure):
+            self.to_skip -= 1
+            self.tally.calls += 1
+            self.tally.note(*failure.reason)
+            return module._call_impl(*args, **kwargs)
         return self.call(module, module._call_impl, args, kwargs)
 
     def leave_to_parts(self, owner: Module, may_pay: bool) -> None:

@@ -9,6 +9,7 @@ from ..._frontend.effects import op_name
 from ..._frontend.rules import RULES, Role
 from ..._options import Options
 from . import nodes
+from .policy import Signature
 from .record.guards import picker
 from .record.numbers import Key
 from .record.recorder import Recorded, Root
@@ -19,19 +20,23 @@ FEWEST_FUSIBLE, FEWEST_OPS = 2, 5
 
 
 class Recording:
-    def __init__(self, recorded: Recorded, numbers: dict[Key, str], options: Options) -> None:
+    def __init__(
+        self, recorded: Recorded, signature: Signature, numbers: dict[Key, str], options: Options
+    ) -> None:
         self.guards, self.template, self.arithmetic = (
             recorded.guards,
             recorded.template,
             recorded.arithmetic,
         )
-        self.numbers = numbers
+        self.signature, self.numbers = signature, numbers
         self.hits = self.misses = 0
         self.used_at = 0
         self._tensors = picker(list(recorded.inputs.values()))
         self._constants = list(recorded.constants.values())
         inputs = [*recorded.inputs, *recorded.constants, *recorded.numbers]
         self._replay = Replay(recorded.graph, inputs, options)
+        self.is_simple = self._replay.is_simple and self.arithmetic is None
+        """Its replays never miss."""
 
     @property
     def pays(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...._frontend.rules import RULES
 from .. import nodes
 from ..errors import UnreplayableError
 from ..tape import Tape
@@ -31,6 +32,12 @@ _FACTORIES = ("new", "new_tensor")
 # They read values from memory that an op made for them.
 _HIDDEN_READERS = ("ctc_loss", "histogramdd", "backward", "grad", "numpy", "__array__")
 _GUARDED_ATTRIBUTES = ("grad", "is_leaf")
+# No setting chooses the kernels of these, or of a tensor's operators and attributes.
+_ARITHMETIC = frozenset(
+    """
+    linear matmul float half bfloat16 contiguous flatten chunk square softmax dropout layer_norm
+    """.split()  # noqa: SIM905
+).union(_LAYOUT_READERS, (name.split(".")[1] for name in RULES if name.startswith("aten.")))
 MAX_READ_ELEMENTS = 1024
 
 
@@ -70,6 +77,9 @@ class CallWatcher(torch.overrides.TorchFunctionMode):
         self.tape.used.clear()
         if type(func) is types.FunctionType and not func.__module__.startswith("torch"):
             raise UnreplayableError(f"{func.__name__} can be overridden like a torch function")
+        name = getattr(func, "__name__", "")
+        if not (name in _ARITHMETIC or name.startswith("__")):
+            self.state.guard_rare_settings()
         if kwargs.get("requires_grad"):
             raise UnreplayableError("it makes a tensor that requires a gradient")
         return tensors, len(self.tape.graph.nodes)

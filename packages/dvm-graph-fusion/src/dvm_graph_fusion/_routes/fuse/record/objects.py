@@ -23,6 +23,7 @@ import torch
 from ..errors import UnreplayableError
 from . import purity
 from .guards import ABSENT, GuardWriter, Path, Read, Source, Test, path_text
+from .settings import rare_settings
 
 # Every call checks them all again.
 MAX_WORDS = 200_000
@@ -85,6 +86,7 @@ class Objects(abc.ABC):
         self._computes_names = False
         self._computable: set[str] = set()
         self._strings: set[str] = set()
+        self._rare_settings = list(rare_settings())
         self._native_base: Callable[[type], type] = functools.cache(purity.native_base)
 
     @abc.abstractmethod
@@ -99,6 +101,11 @@ class Objects(abc.ABC):
             self._done.add((0, id(getter), False))
             self.writer.read(Read.SETTING, ~self.writer.constant(getter), 0, name, "", ())
             self.writer.test(Test.EQUALS, getter())
+
+    def guard_rare_settings(self) -> None:
+        """Before anything runs that could read or change one."""
+        while self._rare_settings:
+            self.guard_setting(*self._rare_settings.pop())
 
     def guard_attribute(self, owner: Any, name: str) -> None:
         source = self.sources[id(owner)]
@@ -162,6 +169,8 @@ class Objects(abc.ABC):
             self._load(function, path, self._bound_native)
         elif purity.is_pure_function(function):
             self.writer.test(Test.IS, function)
+            if purity.uses_rare_setting(function):
+                self._queue.append((self.guard_rare_settings,))
         else:
             self._test_opaque(function, path, name)
 

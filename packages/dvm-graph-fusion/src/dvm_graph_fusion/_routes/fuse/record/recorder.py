@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from .... import _compat
 from ..errors import Reason, UnreplayableError
 from ..tape import CUSTOM_FUNCTION, Tape
 from .calls import CallWatcher
@@ -16,7 +17,7 @@ from .numbers import Arithmetic, Key, VaryingNumbers
 from .ops import OpWatcher
 from .results import Template
 from .session import Session
-from .settings import settings
+from .settings import common_settings
 from .state import State
 from .tracer import Tracer
 
@@ -51,8 +52,10 @@ class Recorder:
             with torch._C.DisableTorchFunction():
                 self.numbers = VaryingNumbers(*self.root, self.changing)
                 self.state.begin(self.numbers.varying)
-            for name, getter in settings():
+            for name, getter in common_settings():
                 self.state.guard_setting(name, getter)
+            if _compat.is_any_autocast_on():
+                self.state.guard_rare_settings()
         except Exception as error:
             self.session.refuse(error)
         return self.session.refusal is None

@@ -90,6 +90,8 @@ class Tracer:
             return None
         if filename.startswith(TORCH_FOLDER) and code.co_qualname == "Function.apply":
             return None
+        if code in _trusted() and code.co_qualname.startswith("autocast."):
+            self.state.guard_rare_settings()
         if code in _trusted() or filename.startswith(_DISPATCHING):
             return self._skip
         self.state.enter(code)
@@ -123,6 +125,7 @@ class Tracer:
                 if not hides:
                     del unseen[frame.f_lineno]
                 elif event == "line":
+                    self.state.guard_rare_settings()  # Its functions go unseen.
                     modes.hide()
             if session.refusal:
                 return self._leave(frame, event, arg)

@@ -15,6 +15,8 @@ from .. import nodes
 from .cuda_graphs import maybe_captured
 from .segments import Segment
 
+aten = torch.ops.aten
+
 Run = Callable[[list[Any]], Any]
 
 
@@ -42,6 +44,9 @@ def plain_code(segment: Segment, spoiled: Collection[Node] = ()) -> Run:
         else:
             nodes.copy_nodes(graph, [node], copies)
             copies[node].target = nodes.under_autograd(node)
+        if node.target is aten._unsafe_view.default and not node.meta.get("requires_grad"):
+            # It is written as a true view, to which autograd would restrict writes.
+            copies[node] = nodes.add_node(graph, aten.detach.default, (copies[node],))
     for node in spoiled:
         nodes.add_node(graph, torch.autograd.graph.increment_version, (copies[node],))
     graph.output([copies[node] for node in results_of(segment)])

@@ -58,8 +58,10 @@ class Replay:
                 "it may catch an op's error, after effects that cannot be undone"
             )
         is_bare = not (torch.is_grad_enabled() or _compat.is_any_autocast_on())  # Both are guarded.
-        self._is_one_call = is_bare and len(self.steps) == 1 and not (cut.may_fail or cut.written)
-        self._is_one_call &= not (cut.needs_gradients or any(s.is_plain for s in cut.segments))
+        is_bare &= not any(node.meta["grad_mode"] for node in cut.work)
+        self.is_simple = is_bare and not (cut.may_fail or cut.written or cut.checked)
+        """It only runs its code, and then perhaps makes the views that it returns."""
+        self._is_compiled = False
         self.overlaps: Callable[[Sequence[Any]], bool] | None = None
 
     @property
@@ -73,8 +75,9 @@ class Replay:
                 step.run = self._compile(step.segment, [])
 
     def __call__(self, values: list[Any]) -> Sequence[torch.Tensor]:
-        if self._is_one_call and (step := self.steps[0]).run:  # as for a small part of a model
-            values += step.run(list(step.taken(values)))
+        if self._is_compiled and self.is_simple:  # as for a small part of a model
+            for step in self.steps:
+                values += step.run(list(step.taken(values)))  # type: ignore[misc]
             return self.results(values)
         if self.written:
             self.overlaps = self.overlaps or overlap.overlap_check(values, self.written)
@@ -98,6 +101,7 @@ class Replay:
             raise Miss(f"an op raised {type(error).__name__}") from None
         finally:
             torch._C._set_grad_enabled(was_enabled)
+        self._is_compiled = self._is_compiled or all(step.run for step in self.steps)
         return self.results(values)
 
     def _run(self, step: "_Step", values: list[Any]) -> None:

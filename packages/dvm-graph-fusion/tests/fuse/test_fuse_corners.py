@@ -100,6 +100,15 @@ def test_a_compiled_part_is_still_compiled():
     assert len(graphs) == 1
 
 
+def test_a_slice_of_layers_is_replayed_after_torch_compile_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    layers, x = network(), torch.randn(2, 3)
+    fused = dvm.fuse(lambda x: layers[:2](x))
+    for _ in range(3):
+        assert_same(fused(x), layers[:2](x))
+    assert replays() == 2
+
+
 def test_weights_that_change_unseen_or_freeze_before_the_backward():
     outcomes = []
     for model in (dvm.fuse(network()), network()):

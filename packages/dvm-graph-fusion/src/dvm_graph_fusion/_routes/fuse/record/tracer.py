@@ -21,6 +21,8 @@ Trace = Callable[[FrameType, str, Any], Any]
 # They only take a call to the dispatcher, or from there to a mode.
 _DISPATCHING = (TORCH_FOLDER + "_ops.py", TORCH_FOLDER + "_library/")
 _DEVICE_MODE_FILE = TORCH_FOLDER + "utils/_device.py"
+# Once torch.compile has run, this tells Dynamo of each new module, such as a slice of a list.
+_NEW_MODULE_NOTE = TORCH_FOLDER + "_dynamo/mutation_guard.py", "GenerationTracker.tag"
 
 
 @functools.cache
@@ -93,6 +95,8 @@ class Tracer:
         if code in _trusted() and code.co_qualname.startswith("autocast."):
             self.state.guard_rare_settings()
         if code in _trusted() or filename.startswith(_DISPATCHING):
+            return self._skip
+        if (filename, code.co_qualname) == _NEW_MODULE_NOTE:
             return self._skip
         self.state.enter(code)
         return self._line_watcher(code)

@@ -116,7 +116,9 @@ class Bench:
         return peak_bytes(functools.partial(self.step, self.way), self.device, self.parameters)
 
     def check(self) -> Row:
-        noise = self.rounding() if self.device == "cuda" else None
+        # A ReLU's input that rounds across zero changes all the gradients before it, in eager too.
+        has_kinks = self.training and self.name == "ResNet"
+        noise = self.rounding() if self.device == "cuda" or has_kinks else None
         results = []
         for way in (self.way, "eager"):
             torch.manual_seed(1)  # so that dropout draws the same masks
@@ -128,11 +130,12 @@ class Bench:
         return {"error": check(self.case, actual, expected, self.device, noise=noise)}
 
     def rounding(self) -> float:
-        """How far eager is from float32. Dropout is off, since its masks depend on the dtype."""
+        """How far eager is from a wider float. Dropout is off, as its masks depend on the dtype."""
+        wide = torch.float32 if self.device == "cuda" else torch.float64
         model = copy.deepcopy(self.models["eager"]).train(self.training and self.name == "ResNet")
         rounded = step(model, self.inputs, list(model.parameters()))
-        inputs = {k: v.float() if k == "pixel_values" else v for k, v in self.inputs.items()}
-        precise = step(model.float(), inputs, list(model.parameters()))
+        inputs = {k: v.to(wide) if k == "pixel_values" else v for k, v in self.inputs.items()}
+        precise = step(model.to(wide), inputs, list(model.parameters()))
         return distance(rounded[1], precise[1]) if self.training else distance(rounded, precise)
 
     def replays(self) -> Row:
@@ -195,7 +198,7 @@ def _measure(
         way: functools.partial(worker.call, "time_step", way, repeats)
         for way, worker in {"eager": ours, **workers}.items()
     }
-    times = interleaved(timers, 5)
+    times = interleaved(timers, 5 if device == "cuda" else 15)
     peaks = {way: worker.call("peak_bytes") for way, worker in workers.items()}
     for worker in workers.values():
         worker.call("release")

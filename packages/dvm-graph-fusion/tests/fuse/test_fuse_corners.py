@@ -109,6 +109,16 @@ def test_a_slice_of_layers_is_replayed_after_torch_compile_has_run():
     assert replays() == 2
 
 
+def test_a_module_that_the_call_initialises_again_loses_its_hooks_every_time():
+    module = nn.Module()
+    fused = dvm.fuse(lambda x: module.__init__() or x * 2 + 1)
+    for _ in range(3):
+        fused(torch.ones(2))
+    module.register_state_dict_pre_hook(lambda *_: None)
+    fused(torch.ones(2))
+    assert not module._state_dict_pre_hooks
+
+
 def test_weights_that_change_unseen_or_freeze_before_the_backward():
     outcomes = []
     for model in (dvm.fuse(network()), network()):

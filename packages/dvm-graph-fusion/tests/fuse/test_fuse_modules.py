@@ -83,6 +83,23 @@ def test_a_module_that_logs_gains_from_its_children_and_the_report_names_the_lin
     assert not (dvm.report().callables or dvm.report().regions)
 
 
+def test_a_stack_learns_from_its_first_layers_and_each_layer_retries_by_itself():
+    model, log, x = nn.Sequential(*(Block() for _ in range(5))), [], sample((3, 8))
+    for layer in model[:2]:
+        layer.register_forward_hook(lambda *_: log.append(None))
+    expected = model(x)
+    dvm.fuse(model)
+    for _ in range(3):
+        model(x)
+    reasons = {reason.detail: reason.count for reason in calls_of("Sequential.*").reasons}
+    assert reasons["the layers before it cannot be replayed, for this line"] == 3
+    for _ in range(128):
+        model(x)
+    dvm.report(clear=True)
+    assert_same(model(x), expected)
+    assert calls_of("Sequential.*").replayed == 3
+
+
 def test_new_weights_need_no_new_recording():
     (fused, eager), x = twins(Model()), sample((3, 8))
     for _ in range(4):

@@ -74,6 +74,10 @@ class Fused(Transparent):
     def leave_to_parts(self, owner: Any, may_pay: bool) -> None:
         """Called after each failure."""
 
+    def foreseen_failure(self, signature: Signature) -> Reason | None:
+        """Why this call is not worth watching, if that is known."""
+        return None
+
     def _search(self, root: Root, run: Callable[..., Any]) -> Any:
         _, args, kwargs = root
         signature = self._signature(
@@ -109,6 +113,9 @@ class Fused(Transparent):
     ) -> Any:
         with self._lock:
             is_earned = self.policy.earns(signature)
+        if is_earned and (reason := self.foreseen_failure(signature)):
+            self._fail(root, signature, reason)
+            return _quietly(run, root[1], root[2])
         if is_earned:
             return self._record(root, run, signature, miss)
         failure = self.policy.failure_of(signature)

@@ -4,19 +4,24 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from .callable import THREAD, Fused, location_of
+from .errors import Reason
+from .policy import Policy, Signature
 from .record.objects import Transparent
 
 # Module leaves it out of pickles and copies.
 _CALL = "_compiled_call_impl"
 # With a static cache, transformers' generate() asks a model for this, and gets torch.compile's.
 _COMPILED_CALL_GETTER = "get_compiled_call"
+# One layer may be unlike the rest.
+LAYERS_TO_LEARN = 2
 
 
 class FusedModule(Fused):
@@ -26,6 +31,8 @@ class FusedModule(Fused):
         super().__init__(name, location_of(type(module).forward), options, is_root)
         self.name, self.module = name, weakref.ref(module)
         self.is_idle = False
+        self.layers_before: Sequence[Policy] = ()
+        """The policies of the nearest like layers in its stack."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -42,6 +49,16 @@ class FusedModule(Fused):
             self.tally.note(*failure.reason)
             return module._call_impl(*args, **kwargs)
         return self.call(module, module._call_impl, args, kwargs)
+
+    def foreseen_failure(self, signature: Signature) -> Reason | None:
+        """To learn it anew for each layer would be a third of the wait. A retry is its own."""
+        if self.recordings or self.policy.failures or len(self.layers_before) < LAYERS_TO_LEARN:
+            return None
+        failures = [policy.last_failure for policy in self.layers_before]
+        places = {failure and failure.reason.location for failure in failures}
+        if len(places) > 1 or not all(places):
+            return None
+        return Reason("the layers before it cannot be replayed, for this line", str(places.pop()))
 
     def leave_to_parts(self, owner: Module, may_pay: bool) -> None:
         self.is_idle = not (may_pay or owner._modules)
@@ -91,15 +108,20 @@ def uninstall(model: Module) -> None:
 
 
 def _install_in_parts(model: Module, name: str, options: Mapping[str, Any]) -> None:
+    stacks: dict[tuple[str, type], list[Policy]] = defaultdict(list)
     for path, module in model.named_modules():
         is_one_op = not module._modules and type(module).__module__.startswith("torch.")
         if path and not is_one_op and vars(module).get(_CALL) is None:
             # The layers of a stack are reported together.
             shared_path = re.sub(r"\.\d+\b", ".*", f".{path}")
-            _install(module, name + shared_path, options, is_root=False)
+            fused = _install(module, name + shared_path, options, is_root=False)
+            stack = stacks[shared_path, type(module)]
+            fused.layers_before = stack[-LAYERS_TO_LEARN:]
+            stack.append(fused.policy)
 
 
-def _install(module: Module, name: str, options: Mapping[str, Any], is_root: bool) -> None:
-    vars(module)[_CALL] = FusedModule(module, name, options, is_root)
+def _install(module: Module, name: str, options: Mapping[str, Any], is_root: bool) -> FusedModule:
+    fused = vars(module)[_CALL] = FusedModule(module, name, options, is_root)
     if hasattr(type(module), _COMPILED_CALL_GETTER):
         vars(module)[_COMPILED_CALL_GETTER] = _OwnCall(module)
+    return fused

@@ -148,7 +148,7 @@ class Matcher {
     for (Py_ssize_t position = 0, left = size; left--;) {
       if (!PyDict_Next(dict, &position, &pair[0], &pair[1])) return false;
       for (PyObject* member : pair) {
-        if (const int kind = *at & TEST_MASK; kind > EQUALS && kind != ANY) 
+        if (const int kind = *at & TEST_MASK; kind > EQUALS && kind != ANY)
           varying.insert(varying.end(), {uint64_t(at - tests), uintptr_t(member)});
         if (!test(member)) return false;
       }

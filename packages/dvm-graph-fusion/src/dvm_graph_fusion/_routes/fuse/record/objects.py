@@ -30,7 +30,7 @@ MAX_WORDS = 200_000
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # An idle module has a dozen of these, all empty, and a call reads half of them.
-_MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if name.startswith("_"))
+MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if name.startswith("_"))
 # The native state of each kind of object that is not a container.
 FIELDS: dict[type, tuple[str, ...]] = {
     collections.defaultdict: ("default_factory",),
@@ -282,7 +282,7 @@ class Objects(abc.ABC):
         source = self.sources[id(members)] = writer.load(Test.DISTINCT, members, path)
         writer.read(Read.DICT, source, len(members), path, ".{}", list(map(_label, members)))
         is_library = purity.is_library_class(type(value))
-        bookkeeping = _MODULE_HOOKS if issubclass(type(value), torch.nn.Module) else ()
+        bookkeeping = MODULE_HOOKS if issubclass(type(value), torch.nn.Module) else ()
         for name, member in members.items():
             if type(name) is not str:
                 raise UnreplayableError(f"{path_text(path)} has an attribute that is not a name")

@@ -18,6 +18,7 @@ from . import purity
 from .bytecode import Chain, Line
 from .definitions import Definitions
 from .guards import Path, Read, Source, Test
+from .objects import MODULE_HOOKS
 
 
 class State(Definitions):
@@ -48,8 +49,10 @@ class State(Definitions):
             self._follow(chain, frame)
         # Module.__getattr__ takes only three known items of its `__dict__`.
         is_modules = frame.f_globals is vars(torch.nn.modules.module)
+        # It only fills a new module, as for a slice of a list, but names every table of hooks.
+        unread = MODULE_HOOKS if is_module_init(frame) else ()
         for name in line.attributes:
-            if not (is_modules and name == "__dict__"):
+            if not (is_modules and name == "__dict__") and name not in unread:
                 self._name(name)
         self._drain()
 
@@ -89,3 +92,9 @@ class State(Definitions):
         if name in purity.COMPUTED_ACCESS and name != "format":
             self._compute_names()
         self._walk(namespace, name, chain.attributes, path)
+
+
+def is_module_init(frame: types.FrameType) -> bool:
+    """By its name, since ``torch.compile`` puts another function in its place."""
+    is_named = frame.f_code.co_qualname == "Module.__init__"
+    return is_named and frame.f_globals is vars(torch.nn.modules.module)

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from ..errors import UnreplayableError
 from .bytecode import Line, lines_of
 from .modes import Modes
 from .numbers import VaryingNumbers
 from .session import OUR_FOLDER, TORCH_FOLDER, Session, is_users
-from .state import State
+from .state import State, is_module_init
 
 Trace = Callable[[FrameType, str, Any], Any]
 
@@ -71,6 +72,8 @@ class Tracer:
             trace = self._traces[key]
             if frame.f_code is inspect.signature.__code__:
                 self._guard_defaults(frame.f_locals["obj"])
+            if is_module_init(frame) and id(frame.f_locals["self"]) in self.state.sources:
+                raise UnreplayableError("it initialises a module again")
             if trace and self.numbers.is_looking:
                 trace = self.numbers.on_call(frame, trace)
         except Exception as error:

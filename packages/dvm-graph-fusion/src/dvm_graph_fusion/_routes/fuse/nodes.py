@@ -10,9 +10,11 @@
 - ``is_unversioned``: it is written as BatchNorm does, without autograd's count of writes.
 - ``is_persistent``: an input that is not an argument, such as a weight.
 - ``is_caught``: it may fail, and the user's code may catch that.
+- ``in_place``: the op that it was before it was made functional, if that has another derivative.
 - ``is_backward``: which half of a joint graph it is in.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, MutableMapping
@@ -45,13 +47,14 @@ def draw(op: Any, shape: Any, strides: Any, dtype: Any, device: Any, *args: Any)
     return op(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args)
 
 
-def _copy(target: torch.Tensor, *args: Any) -> torch.Tensor:
-    return target.clone().copy_(*args)
+def _on_copy(op: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return op(target.clone(), *args, **kwargs)
 
 
 def under_autograd(node: Node) -> Any:
-    """What to call for it. The functional ``copy`` has no derivative."""
-    return _copy if node.target is aten.copy.default else node.target
+    """What to call for it, so that autograd saves, and refuses, what it does in eager."""
+    op = aten.copy_.default if node.target is aten.copy.default else node.meta.get("in_place")
+    return node.target if op is None else functools.partial(_on_copy, op)
 
 
 def viewed(node: Node) -> Node | None:

@@ -196,7 +196,9 @@ def _record_backward(
     with _watched(tape):
         try:
             found = iter(_compat.gradients(results, wanted, tangents))
-        except NotImplementedError as error:  # Eager raises it too, if there is a backward.
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # Eager raises it too, if there is a backward.
             raise UnreplayableError(str(error)) from None
     gradients = [next(found) if flag else None for flag in is_wanted]
     if tape.constants:

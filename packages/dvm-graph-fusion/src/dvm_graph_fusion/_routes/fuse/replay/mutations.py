@@ -18,6 +18,8 @@ aten = torch.ops.aten
 # They are not tagged as pointwise in every version.
 _ELEMENTWISE = ("hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "celu", "mish", "gelu")
 _DRAWS = ("bernoulli_", "normal_", "uniform_", "exponential_")
+# In place, the first four save their result instead of their operand. The rest have no derivative.
+_OWN_DERIVATIVE = ("elu_", "celu_", "selu_", "leaky_relu_", "acosh_", "asinh_", "atanh_")
 _GIVE_BOOLS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor")
 
 
@@ -132,10 +134,12 @@ def _convert(aliases: list[Node], writes: list[Node]) -> None:
             for replaced in earlier:
                 replaced.meta["overwritten_by"] = node
             earlier, memory, start = [], nodes.new_memory(), node.meta["offset"]
+            op: Any = node.target
             target = _functional_form(node)
             if target is nodes.draw:
-                op: Any = node.target
                 node.args = (op, *node.meta["val"][:4], *node.args[1:])
+            elif op._opname in _OWN_DERIVATIVE:
+                node.meta["in_place"] = op
             node.target = target
             del node.meta["same"]
         node.meta["memory"] = memory

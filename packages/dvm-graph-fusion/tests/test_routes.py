@@ -29,6 +29,7 @@ def test_the_public_names():
         "fuse",
         "is_enabled",
         "report",
+        "unfuse",
     ]
 
 

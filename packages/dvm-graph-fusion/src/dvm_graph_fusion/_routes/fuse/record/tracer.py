@@ -23,7 +23,7 @@ Trace = Callable[[FrameType, str, Any], Any]
 _DISPATCHING = (TORCH_FOLDER + "_ops.py", TORCH_FOLDER + "_library/")
 _DEVICE_MODE_FILE = TORCH_FOLDER + "utils/_device.py"
 # Once torch.compile has run, this tells Dynamo of each new module, such as a slice of a list.
-_NEW_MODULE_NOTE = TORCH_FOLDER + "_dynamo/mutation_guard.py", "GenerationTracker.tag"
+_NEW_MODULE_NOTE = TORCH_FOLDER + "_dynamo/mutation_guard.py", "tag"
 
 
 @functools.cache
@@ -99,7 +99,7 @@ class Tracer:
             self.state.guard_rare_settings()
         if code in _trusted() or filename.startswith(_DISPATCHING):
             return self._skip
-        if (filename, code.co_qualname) == _NEW_MODULE_NOTE:
+        if (filename, code.co_name) == _NEW_MODULE_NOTE:
             return self._skip
         self.state.enter(code)
         return self._line_watcher(code)

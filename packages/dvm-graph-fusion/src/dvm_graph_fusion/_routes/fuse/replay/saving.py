@@ -182,7 +182,7 @@ def _clone(graph: Graph, node: Node) -> Node:
 
 def _end_with(graph: Graph, results: list[Node]) -> None:
     for node in [node for node in graph.nodes if "commit" in node.meta]:
-        next(reversed(graph.nodes)).append(node)
+        next(iter(reversed(graph.nodes))).append(node)
     graph.output(results)
     for node in reversed(graph.nodes):
         if node.target is operator.getitem and not node.users:

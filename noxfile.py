@@ -160,13 +160,16 @@ def version(session: nox.Session, torch: str) -> None:
 
 @nox.session
 def oldest_and_newest(session: nox.Session) -> None:
-    """The integration suite, less its cache and distributed tests, on two torch versions."""
+    """A slice of the integration suite, and of fuse's tests, on two torch versions."""
     oldest, *_, newest = PYTHON_FOR_TORCH
     at_once(*(partial(torch_alone, torch, THIS_PYTHON) for torch in (oldest, newest)))
-    jobs = {
-        f"torch {torch}": pytest_job(with_version(torch, THIS_PYTHON), INTEGRATION, *SHORT)
-        for torch in (oldest, newest)
-    }
+    names = ("corners", "programs")
+    fuse_files = [DVM.folder / "tests" / "fuse" / f"test_fuse_{name}.py" for name in names]
+    jobs = {}
+    for torch in (oldest, newest):
+        environment = with_version(torch, THIS_PYTHON)
+        jobs[f"torch {torch}"] = pytest_job(environment, INTEGRATION, *SHORT)
+        jobs[f"fuse on torch {torch}"] = pytest_job(environment, *fuse_files)
     run_jobs(session, jobs)
 
 

@@ -22,8 +22,10 @@ Trace = Callable[[FrameType, str, Any], Any]
 # They only take a call to the dispatcher, or from there to a mode.
 _DISPATCHING = (TORCH_FOLDER + "_ops.py", TORCH_FOLDER + "_library/")
 _DEVICE_MODE_FILE = TORCH_FOLDER + "utils/_device.py"
-# Once torch.compile has run, this tells Dynamo of each new module, such as a slice of a list.
-_NEW_MODULE_NOTE = TORCH_FOLDER + "_dynamo/mutation_guard.py", "tag"
+# Once torch.compile has run, it wraps two of Module's methods, to tag each new module in a table
+# that only Dynamo reads.
+_TAGGING_FILE = TORCH_FOLDER + "_dynamo/mutation_guard.py"
+_TAGGING_WRAPPERS = ("patched_init", "patched_setstate")
 
 
 @functools.cache
@@ -99,9 +101,11 @@ class Tracer:
             self.state.guard_rare_settings()
         if code in _trusted() or filename.startswith(_DISPATCHING):
             return self._skip
-        if (filename, code.co_name) == _NEW_MODULE_NOTE:
+        if filename == _TAGGING_FILE and code.co_name == "tag":
             return self._skip
         self.state.enter(code)
+        if filename == _TAGGING_FILE and code.co_name in _TAGGING_WRAPPERS:
+            return None
         return self._line_watcher(code)
 
     def _skip(self, frame: FrameType, event: str, arg: Any) -> Trace:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import inductor_freezing_patterns
-from inductor_freezing_patterns._watch import OPTIMIZER_HOOK
+from inductor_freezing_patterns._weights.watch import OPTIMIZER_HOOK
 
 
 def mlp(batch):

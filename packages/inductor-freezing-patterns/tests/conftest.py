@@ -3,7 +3,7 @@ import torch
 
 import inductor_freezing_patterns as ifp
 from inductor_freezing_patterns._options import LEDGER
-from inductor_freezing_patterns._patterns import PASSES
+from inductor_freezing_patterns._passes.patterns import PASSES
 
 
 @pytest.fixture(autouse=True)

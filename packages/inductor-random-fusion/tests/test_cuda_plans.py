@@ -8,11 +8,12 @@ from helpers import assert_identical
 from test_portable_stream import philox
 
 import inductor_random_fusion as fusion
-from inductor_random_fusion import _eager, _operators
-from inductor_random_fusion._intrinsics import UNSIGNED_REMAINDER
-from inductor_random_fusion._plans import Declined
-from inductor_random_fusion._reference import values_at
-from inductor_random_fusion._requests import Request
+from inductor_random_fusion._draws.intrinsics import UNSIGNED_REMAINDER
+from inductor_random_fusion._draws.reference import values_at
+from inductor_random_fusion._planning import eager
+from inductor_random_fusion._planning.plans import Declined
+from inductor_random_fusion._planning.requests import Request
+from inductor_random_fusion._runtime import operators
 
 THREADS = 16
 SEED, POSITION = 2**40 + 11, 2**32 - 2
@@ -38,10 +39,10 @@ def request(method, count, dtype, **fields):
 
 @pytest.fixture(autouse=True)
 def _small_gpu(monkeypatch):
-    monkeypatch.setattr(_eager, "resident_threads", lambda device: THREADS)
-    _eager._matching_candidate.cache_clear()
+    monkeypatch.setattr(eager, "resident_threads", lambda device: THREADS)
+    eager._matching_candidate.cache_clear()
     yield
-    _eager._matching_candidate.cache_clear()
+    eager._matching_candidate.cache_clear()
 
 
 def use_dropout_kernel(monkeypatch, run, words_used, words_per_step):
@@ -50,7 +51,7 @@ def use_dropout_kernel(monkeypatch, run, words_used, words_per_step):
         words = grid_stride(sample.numel, run, words_used, seed, position)
         return (words.float() + 0.5) * 2**-32 < 1 - sample.reals[0], steps * words_per_step // 4
 
-    monkeypatch.setattr(_eager, "run_aten", kernel)
+    monkeypatch.setattr(eager, "run_aten", kernel)
     return kernel
 
 
@@ -72,7 +73,7 @@ def test_dropout_follows_the_kernel_that_it_finds(
 ):
     kernel = use_dropout_kernel(monkeypatch, run, words_used, words_per_step)
     dropout = request("dropout", count, dtype, reals=(0.3,), integers=(offset,))
-    plan = _eager.plan_eager(dropout)
+    plan = eager.plan_eager(dropout)
     mask, positions = kernel(dropout, SEED, POSITION)
     assert_identical(
         values_at(plan.recipe, *torch.tensor([SEED, POSITION]), torch.arange(count)), mask
@@ -83,13 +84,13 @@ def test_dropout_follows_the_kernel_that_it_finds(
 def test_an_unknown_kernel_is_left_to_aten(monkeypatch):
     use_dropout_kernel(monkeypatch, run=2, words_used=4, words_per_step=4)
     with pytest.raises(Declined, match="did not match"):
-        _eager.plan_eager(request("dropout", 200, torch.float32, reals=(0.3,), integers=(0,)))
+        eager.plan_eager(request("dropout", 200, torch.float32, reals=(0.3,), integers=(0,)))
 
 
 @pytest.mark.parametrize("limit", [0.0, 2.0**-33, 0.1, 0.5, 0.9, 1.0])
 def test_threshold_is_where_the_float_comparison_turns(limit):
     limit = torch.tensor(limit).item()
-    threshold = _eager._words_below(limit)
+    threshold = eager._words_below(limit)
     words = torch.tensor([max(threshold - 1, 0), threshold])
     assert (words.float() * 2**-32 + 2**-33 < limit).tolist() == [threshold > 0, False]
 
@@ -104,12 +105,12 @@ def test_unsigned_remainder():
 
 @pytest.mark.slow
 def test_staged_and_direct_lowerings_agree_with_the_model():
-    (plan,) = _eager._candidates(request("random_", 1, torch.int32, integers=(-4, 999)))
+    (plan,) = eager._candidates(request("random_", 1, torch.int32, integers=(-4, 999)))
     counts = [41, 50 * THREADS + 1]
 
     def fn(reservation):
         recipe = plan.recipe.as_arguments()
-        return [_operators.draw(reservation, 0, [count], [1], *recipe) + 4 for count in counts]
+        return [operators.draw(reservation, 0, [count], [1], *recipe) + 4 for count in counts]
 
     with fusion.enable():
         actual = torch.compile(fn, fullgraph=True)(torch.tensor([SEED, POSITION]))

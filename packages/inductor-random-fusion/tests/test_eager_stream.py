@@ -16,7 +16,7 @@ from programs import ATEN_OPS, FLOATS, LARGE_SHAPES, OPS, SMALL_SHAPES, Program
 from torch._inductor.utils import run_and_get_code
 
 import inductor_random_fusion as fusion
-from inductor_random_fusion import _alignment
+from inductor_random_fusion._capture import alignment
 
 EVERY_OP = OPS | ATEN_OPS
 
@@ -75,11 +75,11 @@ def test_dropout_at_every_alignment(dtype):
 
 
 def test_an_input_of_dropout_is_guarded_on_its_alignment(monkeypatch):
-    monkeypatch.setattr(_alignment, "DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(alignment, "DEVICE_TYPE", "cpu")
     guarded = []
 
     def backend(gm, inputs):
-        guarded.append(_alignment.guard_alignments(gm, inputs))
+        guarded.append(alignment.guard_alignments(gm, inputs))
         return gm
 
     compiled = torch.compile(lambda x, y: F.dropout(x.view(2, 4)) + y[0], backend=backend)

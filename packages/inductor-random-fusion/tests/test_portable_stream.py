@@ -12,10 +12,10 @@ from torch._inductor.cpu_vec_isa import valid_vec_isa_list
 from torch._inductor.utils import run_and_get_code
 
 import inductor_random_fusion as fusion
-from inductor_random_fusion._generators import as_int64
-from inductor_random_fusion._intrinsics import PHILOX_WORD
-from inductor_random_fusion._recipe import Recipe, Spread
-from inductor_random_fusion._reference import values_at
+from inductor_random_fusion._draws.intrinsics import PHILOX_WORD
+from inductor_random_fusion._draws.recipe import Recipe, Spread
+from inductor_random_fusion._draws.reference import values_at
+from inductor_random_fusion._runtime.generators import as_int64
 
 # Counter, key and result for philox4x32 with 10 rounds, from kat_vectors in D. E. Shaw Research's
 # Random123.

@@ -1,7 +1,7 @@
 """Inference freezing for torch.compile that is correct and fast."""
 
 from ._api import disable, enable, freezing_passes, is_enabled, report
-from ._patterns import register_binary_folding_pattern, register_freezing_graph_pattern
+from ._passes.patterns import register_binary_folding_pattern, register_freezing_graph_pattern
 
 __all__ = [
     "disable",

@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from ._hooks import SWITCH
 from ._options import LEDGER, Options
-from ._pipeline import prepare_graph, run_pipeline
+from ._passes.pipeline import prepare_graph, run_pipeline
 from ._shared.reporting import Report
 from ._shared.switch import Handle, parse_options
 

@@ -10,14 +10,14 @@ import torch
 from torch.fx import GraphModule
 
 from . import _compat
-from ._aliasing import weights_alone_behind
 from ._attention import rewrite_attention
+from ._graph.aliasing import weights_alone_behind
 from ._options import LEDGER, Options
-from ._pipeline import run_pipeline
-from ._recipes import Recipe, Source
+from ._passes.pipeline import run_pipeline
 from ._shared.patching import wrapped
 from ._shared.switch import Switch
-from ._watch import OPTIMIZER_HOOK, WeightWatch, can_watch
+from ._weights.recipes import Recipe, Source
+from ._weights.watch import OPTIMIZER_HOOK, WeightWatch, can_watch
 
 # A frozen graph serves one set of tensors, so the last of Dynamo's slots get graphs that serve any.
 UNFROZEN_SLOTS = 2

@@ -18,9 +18,9 @@ def _current_options() -> Options:
 
 
 def _install(patches: ExitStack) -> None:
-    from . import _hooks  # Imported late: it registers operators with torch.
+    from ._capture import hooks  # Imported late: it registers operators with torch.
 
-    _hooks.install(patches, _current_options)
+    hooks.install(patches, _current_options)
 
 
 _switch: Switch[Options] = Switch(_install)
@@ -54,8 +54,8 @@ def replace_random_passes(gm: "torch.fx.GraphModule") -> int:
 
     The stream is that of the newest ``enable()``, or the eager stream if there is none.
     """
-    from . import _lowering  # noqa: F401 (lets Inductor compile the result)
-    from ._rewrite import replace_random_ops
+    from ._codegen import lowering  # noqa: F401 (lets Inductor compile the result)
+    from ._rewriting.rewrite import replace_random_ops
 
     count = replace_random_ops(gm.graph, _current_options())
     gm.recompile()

@@ -1,0 +1,1 @@
+"""The graph being frozen, and what the passes read from it."""

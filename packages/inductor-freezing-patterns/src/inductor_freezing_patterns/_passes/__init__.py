@@ -1,0 +1,1 @@
+"""The freezing passes. ``pipeline`` has their order."""

@@ -1,0 +1,1 @@
+"""Stage 4: turns a draw into Inductor's kernels."""

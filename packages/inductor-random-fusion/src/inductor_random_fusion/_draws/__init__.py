@@ -1,0 +1,1 @@
+"""What a draw is, for every stage: its recipe, its formulas and their reference."""

@@ -1,0 +1,1 @@
+"""Stage 2: reads each random op, and plans its draw in one of the streams."""

@@ -1,0 +1,1 @@
+"""Stage 3: puts the planned draws in the graph."""

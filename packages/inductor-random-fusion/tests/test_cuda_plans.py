@@ -1,11 +1,13 @@
 """Checks the plans for CUDA without a GPU, against a model of ATen's grid-stride loops."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_identical
+from helpers import assert_draws_as_eager, assert_identical
 from test_portable_stream import philox
+from torch._dynamo.utils import counters
 
 import inductor_random_fusion as fusion
 from inductor_random_fusion._draws.intrinsics import UNSIGNED_REMAINDER
@@ -15,6 +17,7 @@ from inductor_random_fusion._planning.plans import Declined
 from inductor_random_fusion._planning.requests import Request
 from inductor_random_fusion._runtime import operators
 
+CACHES = {"inductor": "fxgraph", "aot_autograd": "autograd"}
 THREADS = 16
 SEED, POSITION = 2**40 + 11, 2**32 - 2
 
@@ -115,3 +118,56 @@ def test_staged_and_direct_lowerings_agree_with_the_model():
     with fusion.enable():
         actual = torch.compile(fn, fullgraph=True)(torch.tensor([SEED, POSITION]))
     assert_identical(actual, [(grid_stride(count, 1, 4) % 1003).int() for count in counts])
+
+
+def pretend_gpus(monkeypatch, *changes):
+    """Only the package sees these; Inductor would try to use them."""
+    usual = {"name": "A", "major": 9, "minor": 0, "multi_processor_count": 132}
+    gpus = [SimpleNamespace(max_threads_per_multi_processor=2048, **usual | c) for c in changes]
+    cuda = SimpleNamespace(
+        device_count=lambda: len(gpus), get_device_properties=lambda device: gpus[device.index]
+    )
+    monkeypatch.setattr(eager, "torch", SimpleNamespace(cuda=cuda, device=torch.device))
+
+
+@pytest.mark.slow
+def test_a_cached_graph_is_served_only_on_the_same_gpus(monkeypatch, tmp_path):
+    monkeypatch.undo()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    def is_served(*changes):
+        pretend_gpus(monkeypatch, *changes)
+        torch.compiler.reset()
+        counters.clear()
+        torch.compile(lambda: torch.rand(5))()
+        return any(counters[cache][f"{kind}_cache_hit"] for cache, kind in CACHES.items())
+
+    fewer = {"multi_processor_count": 114}
+    with (
+        fusion.enable(),
+        torch._inductor.config.patch(fx_graph_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True),
+    ):
+        assert [is_served({}, {}), is_served({}, {})] == [False, True]
+        assert not is_served(fewer, {})
+        assert not is_served({}, fewer)
+        assert not is_served({"major": 10}, {})
+
+
+@pytest.mark.gpu
+def test_a_graph_cached_for_another_grid_is_not_served(monkeypatch, tmp_path):
+    monkeypatch.undo()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    def draw():
+        return torch.rand(1 << 20, device="cuda") + 1
+
+    with fusion.enable(), torch._inductor.config.patch(fx_graph_cache=True):
+        with monkeypatch.context() as smaller:
+            smaller.setattr(eager, "resident_threads", lambda device: 1024)
+            smaller.setattr(eager, "_matching_candidate", lambda sample: 0)
+            torch.compile(draw)()
+        torch.compiler.reset()
+        counters.clear()
+        assert_draws_as_eager(torch.compile(draw), draw)
+    assert not counters["inductor"]["fxgraph_cache_hit"]

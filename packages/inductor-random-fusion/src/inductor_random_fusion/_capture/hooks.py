@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _compat
 from .._codegen import lowering  # noqa: F401 (registers the lowering)
 from .._codegen.cpp import CPP_INTRINSICS
+from .._planning.eager import describe_gpus
 from .._planning.requests import uses_generator
 from .._rewriting.partitioning import save_pinned_values
 from .._rewriting.rewrite import CHAINED, replace_random_ops
@@ -30,6 +31,7 @@ class _Compile:
 
     options: Options
     alignments: tuple[tuple[int, int], ...]
+    gpus: tuple[tuple[str, int, int, int], ...]
 
 
 _current: contextvars.ContextVar[_Compile | None] = contextvars.ContextVar("compile", default=None)
@@ -96,7 +98,8 @@ def _compile_fx(
     options, (gm, inputs, *_) = get_options(), call.args
     exact = options.stream == "eager"
     guarded = exact and isinstance(gm, GraphModule)
-    token = _current.set(_Compile(options, guard_alignments(gm, inputs) if guarded else ()))
+    alignments = guard_alignments(gm, inputs) if guarded else ()
+    token = _current.set(_Compile(options, alignments, describe_gpus() if exact else ()))
     # The graph-safe way to replay a checkpointed ATen draw takes it from another generator.
     patch = _compat.functorch_config.patch
     try:

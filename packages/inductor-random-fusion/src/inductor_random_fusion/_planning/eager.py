@@ -44,6 +44,19 @@ def resident_threads(device: torch.device) -> int:
     return gpu.multi_processor_count * blocks * _THREADS_PER_BLOCK
 
 
+def describe_gpus() -> tuple[tuple[str, int, int, int], ...]:
+    """What plans assume of each GPU: its grid, and the model on which their samples matched."""
+    try:
+        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        gpus = [torch.cuda.get_device_properties(device) for device in devices]
+    except RuntimeError:  # CUDA cannot start, as after a fork, so nothing is planned for it.
+        return ()
+    return tuple(
+        (gpu.name, gpu.major, gpu.minor, resident_threads(device))
+        for device, gpu in zip(devices, gpus, strict=True)
+    )
+
+
 def _ceil_div(count: Int, divisor: int) -> Int:
     return (count + (divisor - 1)) // divisor
 

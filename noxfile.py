@@ -226,7 +226,7 @@ def disassembly(session: nox.Session) -> None:
 
 @nox.session
 def sanitizers(session: nox.Session) -> None:
-    """dvm-graph-fusion's CPU machines under AddressSanitizer and UBSan."""
+    """dvm-graph-fusion's CPU machines and guards under AddressSanitizer and UBSan."""
     copy = Path(session.create_tmp(), "dvm").resolve()
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(DVM.folder, copy)
@@ -240,10 +240,12 @@ def sanitizers(session: nox.Session) -> None:
     session.env.update(
         PYTHONPATH=str(copy / "src"),
         LD_PRELOAD=" ".join(libraries),
+        PYTHONMALLOC="malloc",  # so that a guard's read of a freed object is seen
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
     )
     names = ("op_table", "kernels", "numerics", "runtime", "verifier")
     files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
+    files += [DVM.folder / "tests/fuse" / f"test_fuse_{name}.py" for name in ("guards", "shortcut")]
     python(session, everyday(), "-m", "pytest", "-q", "--capture=sys", "-m", "not slow", *files)
 
 

@@ -62,7 +62,7 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
                 "found; install g++ or set CXX"
             ) from None
 
-    names = ("launcher", "devices", "verify", "cuda_steps", "cuda_queue", "guards")
+    names = ("launcher", "devices", "verify", "cuda_steps", "cuda_queue", "guards", "signature")
     units = [(name, ("-O2",)) for name in names]
     units += [
         ("cpu_machine", ("-O3", f"-DDVM_MACHINE={name}", *flags))

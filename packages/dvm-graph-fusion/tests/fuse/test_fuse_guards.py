@@ -161,7 +161,7 @@ def test_a_change_is_seen(name):
     fused = dvm.fuse(function)
     try:
         for stage in range(2):
-            for _ in range(4):
+            for _ in range(5):  # The last takes the guards' shortcut.
                 before = replays()
                 assert_same(fused(X), function(X))
             assert replays() == before + 1, why_not()

@@ -275,3 +275,18 @@ def test_a_write_to_a_cache_touches_only_its_row():
     assert replays() == 1
     assert_same(cache[1:2], x.sin() * 2)
     assert max(event.cpu_memory_usage for event in profile.events()) < cache.nbytes / 10
+
+
+@pytest.mark.parametrize(("device", "first_replay"), [("cpu", 2), ("meta", 3)])
+def test_a_large_model_off_the_cpu_is_recorded_once_a_shape_recurs(device, first_replay):
+    with torch.device(device):
+        model = nn.Sequential(*(Block() for _ in range(24)))
+    dvm.fuse(model)
+    for call in range(1, 4):
+        model(torch.ones(2, 8, device=device))
+        assert replays() == max(0, call + 1 - first_replay)
+
+    dvm.fuse(model)
+    for rows in range(1, 9):
+        model(torch.ones(rows, 8, device=device))
+    assert bool(fused_of(model).recordings) == (device == "cpu")

@@ -65,11 +65,20 @@ class Fused(Transparent):
         self._calls += 1
         root, latest = (owner, args, kwargs), self.latest
         # Most calls are like the last, and a small part cannot afford to look further.
-        if latest and latest.is_simple and (loaded := latest.guards.match(root)) is not None:
+        if not latest or latest.has_branches or (loaded := latest.guards.match(root)) is None:
+            return self._search(root, run)
+        try:
             result = latest.replay(root, loaded)
+        except Miss as error:
+            self._note_refusal(Reason(str(error)))
+        else:
             self._note_hit(latest)
             return result
-        return self._search(root, run)
+        return _quietly(run, args, kwargs)
+
+    def is_too_soon(self, root: Root) -> bool:
+        """Whether to wait with its first recording."""
+        return False
 
     def leave_to_parts(self, owner: Any, may_pay: bool) -> None:
         """Called after each failure."""
@@ -111,6 +120,9 @@ class Fused(Transparent):
     def _without_replay(
         self, root: Root, run: Callable[..., Any], signature: Signature, miss: Reason | None
     ) -> Any:
+        if self.is_too_soon(root):
+            self.tally.note(*_NEW)
+            return _quietly(run, root[1], root[2])
         with self._lock:
             is_earned = self.policy.earns(signature)
         if is_earned and (reason := self.foreseen_failure(signature)):

@@ -13,8 +13,9 @@ from torch.nn import Module
 
 from .callable import THREAD, Fused, location_of
 from .errors import Reason
-from .policy import Policy, Signature
+from .policy import FirstShapes, Policy, Signature
 from .record.objects import Transparent
+from .record.recorder import Root
 
 # Module leaves it out of pickles and copies.
 _CALL = "_compiled_call_impl"
@@ -22,6 +23,8 @@ _CALL = "_compiled_call_impl"
 _COMPILED_CALL_GETTER = "get_compiled_call"
 # One layer may be unlike the rest.
 LAYERS_TO_LEARN = 2
+# Off the CPU, to record a model of so many modules takes as long as tens of its steps.
+MANY_MODULES = 64
 
 
 class FusedModule(Fused):
@@ -33,6 +36,8 @@ class FusedModule(Fused):
         self.is_idle = False
         self.layers_before: Sequence[Policy] = ()
         """The policies of the nearest like layers in its stack."""
+        is_large = is_root and len(list(module.modules())) > MANY_MODULES
+        self._first_shapes = FirstShapes() if is_large else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -49,6 +54,11 @@ class FusedModule(Fused):
             self.tally.note(*failure.reason)
             return module._call_impl(*args, **kwargs)
         return self.call(module, module._call_impl, args, kwargs)
+
+    def is_too_soon(self, root: Root) -> bool:
+        if (first := self._first_shapes) and not first.are_all_new(root[1], root[2]):
+            self._first_shapes = None
+        return self._first_shapes is not None
 
     def foreseen_failure(self, signature: Signature) -> Reason | None:
         """To learn it anew for each layer would be a third of the wait. A retry is its own."""

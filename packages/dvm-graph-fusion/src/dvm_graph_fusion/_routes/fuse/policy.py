@@ -1,7 +1,9 @@
 """When a call is worth recording. It goes by counts alone, so that a seeded run repeats."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from .errors import Reason
 
@@ -76,6 +78,25 @@ class Policy:
 
     def failure_of(self, signature: Signature) -> Failure | None:
         return self.failures.get(signature[0], self.last_failure)
+
+
+class FirstShapes:
+    """Until one of a model's inputs has a shape again, no replay could gain, even of a part."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, None] = {}
+
+    def are_all_new(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Of the tensors that are not on the CPU, if there are any."""
+        shapes = [
+            (key, value.shape)
+            for key, value in (*enumerate(args), *kwargs.items())
+            if type(value) is torch.Tensor and not (value.is_cpu or value.is_nested)
+        ]
+        are_new = bool(shapes) and self._seen.keys().isdisjoint(shapes)
+        for shape in shapes:
+            _remember(self._seen, shape, None)
+        return are_new
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: Any) -> Any:

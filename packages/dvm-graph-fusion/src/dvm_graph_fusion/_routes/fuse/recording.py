@@ -10,7 +10,7 @@ from ..._frontend.rules import RULES, Role
 from ..._options import Options
 from . import nodes
 from .policy import Signature
-from .record.guards import picker
+from .record.guards import Loaded
 from .record.numbers import Key
 from .record.recorder import Recorded, Root
 from .replay.replay import Miss, OtherBranch, Replay
@@ -31,12 +31,11 @@ class Recording:
         self.signature, self.numbers = signature, numbers
         self.hits = self.misses = 0
         self.used_at = 0
-        self._tensors = picker(list(recorded.inputs.values()))
         self._constants = list(recorded.constants.values())
         inputs = [*recorded.inputs, *recorded.constants, *recorded.numbers]
         self._replay = Replay(recorded.graph, inputs, options)
-        self.is_simple = self._replay.is_simple and self.arithmetic is None
-        """Its replays never miss."""
+        self.has_branches = bool(self._replay.cut.checked) or self.arithmetic is not None
+        """Another recording may fit a call that passes its guards."""
 
     @property
     def pays(self) -> bool:
@@ -45,18 +44,19 @@ class Recording:
         fusible = [rule for rule in rules if rule and rule.role == Role.WORK]
         return len(fusible) >= FEWEST_FUSIBLE or len(rules) >= FEWEST_OPS
 
-    def replay(self, root: Root, loaded: list[Any]) -> Any:
+    def replay(self, root: Root, loaded: Loaded) -> Any:
         """``loaded`` is what the guards gave. Raises ``Miss``."""
-        values = [*self._tensors(loaded), *self._constants]
+        tensors, others = loaded
+        values = [*tensors, *self._constants]
         if self.arithmetic is not None:
             numbers = self.arithmetic.compute(root[1], root[2])
             if numbers is None:
                 raise OtherBranch("arithmetic on a number went otherwise")
             values += numbers
         if not torch._C._len_torch_function_stack():
-            return self.template.build(loaded, self._replay(values))
+            return self.template.build(others, self._replay(values))
         with torch._C.DisableTorchFunction():  # The recorded ops name their devices.
-            return self.template.build(loaded, self._replay(values))
+            return self.template.build(others, self._replay(values))
 
     def prepare(self, root: Root) -> None:
         """Compiles it now, so that ``report()`` has its regions and their kernels."""

@@ -2,9 +2,16 @@
 #pragma once
 #include "python_objects.h"
 
-// (code, notes, constants, root): the objects that the code loaded, or the place where it failed.
-// `notes` is a bytearray twice as long as the code, at first of zeros.
-PyObject* match_guards(PyObject*, PyObject* args);
+// (code, wanted, tensor count): the guards. `wanted` has the slots that a match gives, tensors
+// first.
+PyObject* make_guards(PyObject*, PyObject* args);
+
+// (guards, constants, root): the wanted tensors and the other objects; or the place where it
+// failed.
+PyObject* match_guards(PyObject*, PyObject* const* args, Py_ssize_t count);
+
+// How many matches in a row have taken the shortcut.
+PyObject* count_shortcuts(PyObject*, PyObject* guards);
 
 // (tensor type, module type, *values): a hash without the tensors' sizes, and one with them.
 PyObject* hash_signature(PyObject*, PyObject* args);

@@ -3,22 +3,37 @@
 #include "cuda_queue.h"
 #include "guards.h"
 
+#include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <string_view>
 #include <type_traits>
 #include <unordered_map>
+
+// Public since Python 3.11, though not in its stable ABI.
+extern "C" void PyThreadState_EnterTracing(PyThreadState*);
+extern "C" void PyThreadState_LeaveTracing(PyThreadState*);
 
 namespace {
 
 constexpr size_t MAX_PLANS = 128;
 
-PyObject *tensor_type, *parameter_type, *reinterpret_tensor, *cdata_name;
+PyObject *tensor_type, *parameter_type, *reinterpret_tensor;
+int handle_word;  // of a Python tensor, the one that its `_cdata` gives
 
 TensorHandle handle_of(PyObject* tensor) {
-  PyObject* address = checked(PyObject_GetAttr(tensor, cdata_name));
-  const TensorHandle handle{PyLong_AsVoidPtr(address)};
-  Py_DECREF(address);
-  return handle;
+  const bool is_tensor = Py_IS_TYPE(tensor, reinterpret_cast<PyTypeObject*>(parameter_type)) ||
+                         PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type));
+  if (!is_tensor) fail(PyExc_TypeError, "expected a tensor");
+  return {reinterpret_cast<void**>(tensor)[handle_word]};
+}
+
+void find_handle_word(PyObject* probe) {
+  const Int bytes = as_int(own(PyObject_GetAttrString(tensor_type, "__basicsize__")).get());
+  void **words = reinterpret_cast<void**>(probe), **end = words + bytes / sizeof *words;
+  void* handle = PyLong_AsVoidPtr(own(PyObject_GetAttrString(probe, "_cdata")).get());
+  handle_word = std::find(words, end, handle) - words;
+  if (words + handle_word == end) throw std::runtime_error("Tensor._cdata");
 }
 
 template <class T>
@@ -324,6 +339,7 @@ PyObject* link_libraries(PyObject*, PyObject* args) {
       throw PythonError{};
     for (PyObject* kept : {tensor_type, parameter_type, reinterpret_tensor}) Py_INCREF(kept);
     link_torch(libtorch);
+    find_handle_word(probe);
     return PyLong_FromVoidPtr(handle_of(probe).data());
   });
 }
@@ -362,17 +378,42 @@ PyObject* overlaps(PyObject*, PyObject* args) {
   return guarded([&] {
     const char* uses;
     Py_ssize_t count;
-    PyObject* members;
-    if (!PyArg_ParseTuple(args, "y#O", &uses, &count, &members)) throw PythonError{};
+    PyObject* sequence;
+    if (!PyArg_ParseTuple(args, "y#O", &uses, &count, &sequence)) throw PythonError{};
+    const Object members = own(PySequence_Tuple(sequence));
     std::vector<Span> spans;
     spans.reserve(count);
     for (Py_ssize_t n = 0; n < count; ++n) {
       if (uses[n] != 'w' && uses[n] != 'r') continue;
-      const TensorHandle tensor = handle_of(own(PySequence_GetItem(members, n)).get());
+      const TensorHandle tensor = handle_of(checked(PyTuple_GetItem(members.get(), n)));
       const Int start = Int(tensor.data()), bytes = tensor.extent();
       if (start && bytes) spans.push_back({start, start + bytes, uses[n] == 'w'});
     }
     return PyBool_FromLong(a_write_overlaps(spans));
+  });
+}
+
+// Of a sequence of tensors, as bytes.
+PyObject* addresses(PyObject*, PyObject* tensors) {
+  return guarded([&] {
+    const Object members = own(PySequence_Tuple(tensors));
+    std::vector<char*> found(PyTuple_Size(members.get()));
+    for (size_t n = 0; n < found.size(); ++n)
+      found[n] = handle_of(PyTuple_GetItem(members.get(), n)).data();
+    return PyBytes_FromStringAndSize(reinterpret_cast<char*>(found.data()), 8 * found.size());
+  });
+}
+
+// (function, *args). A trace function sees nothing of it, so it runs at its usual speed.
+PyObject* call_untraced(PyObject*, PyObject* args) {
+  return guarded([&] {
+    PyObject* function = checked(PyTuple_GetItem(args, 0));
+    const Object rest = own(PyTuple_GetSlice(args, 1, PyTuple_Size(args)));
+    PyThreadState* thread = PyThreadState_Get();
+    PyThreadState_EnterTracing(thread);
+    PyObject* result = PyObject_Call(function, rest.get(), nullptr);
+    PyThreadState_LeaveTracing(thread);
+    return result;
   });
 }
 
@@ -393,7 +434,12 @@ PyMethodDef functions[] = {
      "Finds torch's functions. Returns the probe tensor's address."},
     {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
     {"overlaps", overlaps, METH_VARARGS, "Whether a written tensor shares memory with another."},
-    {"match_guards", match_guards, METH_VARARGS, "Checks Python objects against a recording's."},
+    {"addresses", addresses, METH_O, "Where each of some tensors starts."},
+    {"make_guards", make_guards, METH_VARARGS, "Loads the code of a recording's guards."},
+    {"match_guards", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(match_guards)),
+     METH_FASTCALL, "Checks Python objects against a recording's."},
+    {"count_shortcuts", count_shortcuts, METH_O, "How many matches have taken the shortcut."},
+    {"call_untraced", call_untraced, METH_VARARGS, "Calls a function that sys.settrace misses."},
     {"hash_signature", hash_signature, METH_VARARGS, "Hashes a call's arguments."},
     {"verify", verify, METH_VARARGS,
      "Checks bytecode. For CUDA, returns what would specialize it."},
@@ -406,7 +452,6 @@ PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, 
 PyMODINIT_FUNC PyInit__native() {
   return guarded([] {
     const Object module = own(PyModule_Create(&module_definition));
-    cdata_name = checked(PyUnicode_InternFromString("_cdata"));
     if (PyModule_AddObjectRef(module.get(), "Launcher",
                               own(PyType_FromSpec(&launcher_spec)).get()) ||
         PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS) ||

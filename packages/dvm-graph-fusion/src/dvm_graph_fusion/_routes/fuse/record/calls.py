@@ -47,28 +47,25 @@ class CallWatcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         session, kwargs = self.session, kwargs or {}
-        if not session.is_watching:
+        before = session.untraced(self._if_watching, self._before, func, args, kwargs)
+        if before is None:
             return func(*args, **kwargs)
-        tensors, count = self._unwatched(self._before, func, args, kwargs) or ((), 0)
         was_paused, session.is_paused = session.is_paused, False
         try:
             result = func(*args, **kwargs)
         finally:
             session.is_paused = was_paused
-        if session.is_watching:
-            self._unwatched(self._after, func, args, tensors, result, count)
+        session.untraced(self._if_watching, self._after, func, args, result, *before)
         return result
 
-    def _unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        session = self.session
-        was_paused, session.is_paused = session.is_paused, True
+    def _if_watching(self, function: Callable[..., Any], *args: Any) -> Any:
+        if not self.session.is_watching:
+            return None
         try:
             with torch._C.DisableTorchFunction():
                 return function(*args)
         except Exception as error:
-            session.refuse(error)
-        finally:
-            session.is_paused = was_paused
+            self.session.refuse(error)
 
     def _before(self, func: Any, args: Any, kwargs: Any) -> tuple[list[torch.Tensor], int]:
         tensors = list(_tensors_in((*args, *kwargs.values())))
@@ -85,7 +82,7 @@ class CallWatcher(torch.overrides.TorchFunctionMode):
         return tensors, len(self.tape.graph.nodes)
 
     def _after(
-        self, func: Any, args: Any, tensors: list[torch.Tensor], result: Any, count: int
+        self, func: Any, args: Any, result: Any, tensors: list[torch.Tensor], count: int
     ) -> None:
         name = getattr(func, "__name__", "")
         if name in ("__set__", "__delete__"):

@@ -97,7 +97,7 @@ class Definitions(Objects):
     def _closure(self, source: Source, function: types.FunctionType, path: Path) -> None:
         self._attribute(source, function, "__code__", path)
         writer = self.writer
-        writer.read(Read.ATTRIBUTE, source, writer.constant("__globals__"), path, "", ())
+        writer.read_attribute(source, "__globals__", path)
         writer.test(Test.IS, function.__globals__)
         self._function(source, function, path)
 
@@ -123,7 +123,7 @@ class Definitions(Objects):
             self._attribute(source, function, "__kwdefaults__", path)
         if cells := function.__closure__:
             writer = self.writer
-            writer.read(Read.ATTRIBUTE, source, writer.constant("__closure__"), path, "", ())
+            writer.read_attribute(source, "__closure__", path)
             source = writer.load(Test.TYPED, cells, path)
             writer.read(Read.SEQUENCE, source, len(cells), path, "", ())
             for name, cell in zip(code.co_freevars, cells, strict=True):
@@ -137,16 +137,12 @@ class Definitions(Objects):
                     self._load(cell, name, self._cell)
 
     def _cell(self, source: Source, cell: types.CellType, path: Path) -> None:
-        self.writer.read(
-            Read.ATTRIBUTE, source, self.writer.constant("cell_contents"), path, "", ()
-        )
+        self.writer.read_attribute(source, "cell_contents", path)
         self._test((*gc.get_referents(cell), ABSENT)[0], path)
 
     def _module_cell(self, source: Source, cell: Any, name: str, chains: Any) -> None:
         """An enclosing function has imported it."""
-        self.writer.read(
-            Read.ATTRIBUTE, source, self.writer.constant("cell_contents"), name, "", ()
-        )
+        self.writer.read_attribute(source, "cell_contents", name)
         self.writer.test(Test.IS, module := cell.cell_contents)
         for first, *rest in chains:
             self._when_named(
@@ -158,9 +154,7 @@ class Definitions(Objects):
             return
         self._done.add((id(kind), "class", False))
         writer, path = self.writer, kind.__name__
-        writer.read(
-            Read.ATTRIBUTE, ~writer.constant(kind), writer.constant("__mro__"), path, "", ()
-        )
+        writer.read_attribute(~writer.constant(kind), "__mro__", path)
         writer.test(Test.IS, kind.__mro__)
         members = gc.get_referents(vars(kind))[0]
         source, is_library = ~writer.constant(members), purity.is_library_class(kind)

@@ -26,7 +26,13 @@ Source = int
 Path = str | tuple[Any, str, Any]
 """A name; or a path, a format and a key. It becomes text only if it is reported."""
 
-_TEST_BITS = 3
+Loaded = tuple[Sequence[torch.Tensor], Sequence[Any]]
+"""What a match finds: the tensors, and the other objects that were asked for."""
+
+_TEST_BITS, _FIELD_BITS = 3, 6
+# The word of a function, a cell or a class that holds each, in Python 3.11 and 3.12.
+_FIELDS = {"__globals__": 2, "__code__": 6, "__defaults__": 7, "__kwdefaults__": 8}
+_FIELDS |= {"__closure__": 9, "cell_contents": 2, "__mro__": 43}
 _ADDRESSES = range(1 << 22, 1 << 57, 8)
 
 
@@ -44,6 +50,8 @@ class Read(enum.IntEnum):
     """What the object gives when called."""
     ADDRESS = 7
     """It has no test: no distinct object may have this number as its id."""
+    STEADY = 8
+    """It follows the arguments, and lists those that are likely to be the same at each call."""
 
 
 class Test:
@@ -59,7 +67,6 @@ class GuardWriter:
         self.distinct: list[int] = []
         self.loaded_paths: list[Path] = ["the call"]
         self._numbers = {id(ABSENT): 0}
-        self._addresses = 0
         self._starts: list[int] = []
         self._reads: list[tuple[Path, str, Sequence[Any]]] = []
 
@@ -77,6 +84,21 @@ class GuardWriter:
         self._starts.append(len(self.code))
         self._reads.append((path, form, keys))
         self.code += read, source, operand
+
+    def read_attribute(self, source: Source, name: str, path: Path) -> None:
+        operand = self.constant(name) << _FIELD_BITS | _FIELDS.get(name, 0)
+        self.read(Read.ATTRIBUTE, source, operand, path, "", ())
+
+    def end_arguments(self) -> None:
+        owner = self.loaded[0][0]
+        steady = [
+            source
+            for source in self.distinct
+            if self.loaded[source] is owner
+            or issubclass(type(self.loaded[source]), torch.nn.Module)
+        ]
+        self.read(Read.STEADY, 0, len(steady), "the call", "", ())
+        self.code += steady
 
     def test(self, test: int, value: Any) -> None:
         self.code.append(self.constant(value) << _TEST_BITS | test)
@@ -104,11 +126,10 @@ class GuardWriter:
             else:
                 self.read(Read.CALL, source, self.constant(id), self.loaded_paths[source], "", ())
                 self.test(Test.EQUALS, address)
-            self._addresses += 1
 
     def finish(self, tensors: Sequence[Source]) -> "Guards":
         """The layouts of ``tensors`` are guarded too."""
-        self.code[0] = len(self.loaded) + self._addresses
+        self.code[0] = len(self.loaded)
         return Guards(self, tensors)
 
 
@@ -116,17 +137,22 @@ class Guards:
     def __init__(self, writer: GuardWriter, tensors: Sequence[Source]) -> None:
         self._code = array.array("i", writer.code).tobytes()
         self._starts, self._reads = array.array("i", writer._starts), writer._reads
-        notes, constants = bytearray(2 * len(self._code)), tuple(writer.constants)
-        self._match = functools.partial(native().match_guards, self._code, notes, constants)
-        self._tensors = picker(tensors)
+        self._constants, self._tensors = tuple(writer.constants), tensors
         self._tensor_paths = [writer.loaded_paths[source] for source in tensors]
         self._examples = [_describe(writer.loaded[source]) for source in tensors]
-        self._check_tensors = _compat.tensor_check(self._tensors(writer.loaded))
+        self._check_tensors = _compat.tensor_check([writer.loaded[source] for source in tensors])
+        self.ask_for(writer.distinct)
 
-    def match(self, root: Any) -> list[Any] | None:
+    def ask_for(self, others: Sequence[Source]) -> None:
+        """What a match gives beside the tensors. At first that is every distinct object."""
+        wanted = array.array("i", [*self._tensors, *others]).tobytes()
+        self.native = native().make_guards(self._code, wanted, len(self._tensors))
+        self._match = functools.partial(native().match_guards, self.native, self._constants)
+
+    def match(self, root: Any) -> Loaded | None:
         """The objects at the recorded paths, if all is as it was."""
         loaded = self._match(root)
-        if type(loaded) is int or not self._check_tensors(*self._tensors(loaded)):
+        if type(loaded) is int or not self._check_tensors(*loaded[0]):
             return None
         return loaded
 
@@ -134,7 +160,7 @@ class Guards:
         """Where a match failed."""
         loaded = self._match(root)
         if type(loaded) is not int:
-            now = zip(self._tensors(loaded), self._examples, self._tensor_paths, strict=True)
+            now = zip(loaded[0], self._examples, self._tensor_paths, strict=True)
             return next((path for x, then, path in now if _describe(x) != then), "a tensor")
         number = bisect.bisect(self._starts, loaded) - 1
         start, (path, form, keys) = self._starts[number], self._reads[number]

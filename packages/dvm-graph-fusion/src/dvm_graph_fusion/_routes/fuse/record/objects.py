@@ -216,7 +216,7 @@ class Objects(abc.ABC):
         except AttributeError:
             value = ABSENT
         path = (path, ".{}", name)
-        self.writer.read(Read.ATTRIBUTE, source, self.writer.constant(name), path, "", ())
+        self.writer.read_attribute(source, name, path)
         self._test(value, path)
 
     def _call(

@@ -18,10 +18,12 @@ class OpWatcher(_compat.DispatchMode):
         self.session, self.tape = session, tape
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        session, kwargs = self.session, kwargs or {}
+        return self.session.untraced(self._dispatch, op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        session = self.session
         if not session.is_watching:
             return _compat.run_whole(op, args, kwargs)
-        was_paused, session.is_paused = session.is_paused, True
         try:
             with torch._C.DisableTorchFunction():
                 if _compat.arrives_whole(op, args):  # as under inference_mode
@@ -31,8 +33,6 @@ class OpWatcher(_compat.DispatchMode):
             # The code may catch it, and other values may not raise it.
             session.refuse(UnreplayableError(f"{op} raised an error"))
             raise
-        finally:
-            session.is_paused = was_paused
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         try:

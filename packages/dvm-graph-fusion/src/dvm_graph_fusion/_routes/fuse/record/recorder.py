@@ -108,6 +108,7 @@ class Recorder:
 
         tensors: list[torch.Tensor] = []
         template = Template(result, state.sources, tensors)
+        guards.ask_for(template.sources)
         if self.tracer.has_id_as_key and any(addresses_in(template.constants)):
             raise UnreplayableError("it returns what may be an id()")
         outputs = [tape.node(tensor) for tensor in tensors]
@@ -129,8 +130,8 @@ class Recorder:
         loaded = guards.match(self.root)
         if loaded is None:
             return guards.difference(self.root)
-        for source in writer.distinct:
-            if loaded[source] is not writer.loaded[source]:
+        for source, found in zip(writer.distinct, loaded[1], strict=True):
+            if found is not writer.loaded[source]:
                 return writer.loaded_paths[source]
         for function, misses, path in self.state.caches:
             if function.cache_info().misses != misses:

@@ -43,7 +43,9 @@ class Template:
     def __init__(self, result: Any, sources: Mapping[int, Source], tensors: list[Any]) -> None:
         """``sources`` has what existed before the call. The new tensors are put in ``tensors``."""
         self.constants: list[Any] = [None]
-        self._loaded: list[tuple[int, Source]] = []
+        self.sources: list[Source] = []
+        """Of the objects that it returns and did not make."""
+        self._loaded: list[int] = []
         self._tensors: list[int] = []
         self._steps: list[Step] = []
         self._result = _Planner(self, sources, tensors).slot(result)
@@ -52,8 +54,8 @@ class Template:
         if self._tensors == [self._result] and not self._steps:
             return tensors[0]
         slots = self.constants.copy()
-        for slot, source in self._loaded:
-            slots[slot] = loaded[source]
+        for slot, value in zip(self._loaded, loaded, strict=True):
+            slots[slot] = value
         for slot, tensor in zip(self._tensors, tensors, strict=True):
             slots[slot] = tensor
         for slot, make, pick in self._steps:
@@ -73,7 +75,8 @@ class _Planner:
             return self.slots[id(value)]
         kind, source = type(value), self.sources.get(id(value))
         if source is not None and source >= 0:
-            self.template._loaded.append((self._reserve(value), source))
+            self.template._loaded.append(self._reserve(value))
+            self.template.sources.append(source)
         elif source is not None or _is_immutable(value):
             return self._constant(value)
         elif kind in TENSOR_TYPES:

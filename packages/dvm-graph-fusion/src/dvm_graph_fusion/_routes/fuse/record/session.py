@@ -10,6 +10,7 @@ from types import FrameType
 
 import torch
 
+from ...._targets.extension import native
 from ..errors import Reason, explain
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) + os.sep
@@ -21,7 +22,9 @@ class Session:
     def __init__(self, outermost: FrameType) -> None:
         self.refusal: Reason | None = None
         self.is_paused = False
-        """While our own code runs, whose Python is not the user's."""
+        """Inside a function of torch's whose Python is trusted."""
+        self.untraced = native().call_untraced
+        """For our own code, which is not the user's, and which tracing would slow severalfold."""
         self._outermost = outermost
         self._thread = threading.get_ident()
 

@@ -41,6 +41,7 @@ class State(Definitions):
         for name, value in kwargs.items():
             writer.test(Test.EQUALS, name)
             self._test_argument(name, value, varying, ("kwargs", "[{!r}]", name))
+        writer.end_arguments()
         self._queue.append((self._class, torch.nn.Parameter))
         self._drain()
 

@@ -21,6 +21,7 @@ from torch.fx import Graph
 from .... import _compat
 from ...._ledger import LEDGER
 from ...._targets import target_for
+from ...._targets.extension import native
 from ..collector import collector_paused
 from ..record.guards import picker
 from .capturable import Capturable, capturable
@@ -54,7 +55,7 @@ class _Graphed:
         self.credit = float(MAX_GRAPHS * REPLAYS_FOR_A_CAPTURE)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        key = (self.stream(), *map(torch.Tensor.data_ptr, self.fixed(inputs)))
+        key = self.stream(), native().addresses(self.fixed(inputs))
         with _lock:
             capture = self.captures.get(key)
             if capture is None or capture.has_better_builds():

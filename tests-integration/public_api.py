@@ -21,7 +21,7 @@ INDIRECT = {
         *("_report:Calls", REPORT[1]),
     ),
     "inductor-random-fusion": ("_settings:Options", *REPORT),
-    "inductor-freezing-patterns": ("_options:Options", *REPORT),
+    "inductor-freezing-patterns": ("_options:Options", "_api:Report", REPORT[1]),
     "torch-meta-patches": (
         *("_lifecycle:Options", "_measure.memory:Memory", "_measure.communication:Collective"),
         *("_measure.measurement:Measurement", "_measure.measurement:ModuleCost"),

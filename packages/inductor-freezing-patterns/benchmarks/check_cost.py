@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import inductor_freezing_patterns
-from inductor_freezing_patterns._weights.watch import OPTIMIZER_HOOK
+from inductor_freezing_patterns._weights.watch import WATCHES
 
 
 def mlp(batch):
@@ -28,10 +28,10 @@ def microseconds(function, number):
 
 @torch.no_grad()
 def measure(name, model, inputs):
-    earlier = set(OPTIMIZER_HOOK.watches)
+    earlier = set(WATCHES)
     compiled = torch.compile(model.eval())
     compiled(**inputs)
-    (check,) = set(OPTIMIZER_HOOK.watches) - earlier
+    (check,) = set(WATCHES) - earlier
     step_time = microseconds(lambda: compiled(**inputs), 300)
     check_time = microseconds(lambda: check(None), 10_000)
     print(f"{name}: {check_time:.2f} of {step_time:.0f} us, {check_time / step_time:.1%}")

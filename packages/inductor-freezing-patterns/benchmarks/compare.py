@@ -41,14 +41,14 @@ def bytes_held(device):
     gc.collect()
     if device == "cuda":
         return torch.cuda.memory_allocated()
-    sizes = {}
-    for tensor in gc.get_objects():
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
-            if tensor.is_mkldnn:
-                sizes[id(tensor)] = torch.ops.mkldnn._nbytes(tensor)
-            elif not torch._is_functional_tensor(tensor):
-                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-    return sum(sizes.values())
+    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [t for t in tensors if t.is_cpu and not torch._is_functional_tensor(t)]
+    storages = (t.untyped_storage() for t in tensors if not t.is_mkldnn)
+    total = end = 0
+    # A storage may be a piece of another.
+    for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
+        total, end = total + max(0, start + size - max(start, end)), max(end, start + size)
+    return total + sum(torch.ops.mkldnn._nbytes(t) for t in tensors if t.is_mkldnn)
 
 
 def compile_variant(case, device, model, inputs, options):
@@ -91,8 +91,11 @@ def serve(pipe, case, device, variants, cache):
     config.compile_threads = 1  # so that the compiler's CPU time is counted
     model, inputs = build(case, device)
     steps, figures = {"eager": lambda: model(**inputs)}, {}
+    steps["eager"]()
+    eager_held = bytes_held(device)
     for name, options in variants.items():
         steps[name], figures[name] = compile_variant(case, device, model, inputs, options)
+        figures[name]["eager held"] = eager_held
     pipe.send(figures)
     with contextlib.suppress(EOFError):
         while True:
@@ -136,7 +139,8 @@ def measure(case, pipes, figures, args):
         cells.append(f"{baseline}/{name} {statistics.median(ratios):.3f}")
     if case not in cases.REWRITES:
         cells.append("compile s " + "/".join(f"{f['compile']:.1f}" for f in figures.values()))
-        cells.append("held MiB " + "/".join(f"{f['held'] / 2**20:.0f}" for f in figures.values()))
+        held = [figures[baseline]["eager held"], *(f["held"] for f in figures.values())]
+        cells.append("held MiB, eager first " + "/".join(f"{size / 2**20:.0f}" for size in held))
     errors = [f["error"] for f in figures.values()]
     cells.append("error " + "/".join(f"{error:.0e}" for error in errors))
     if not all(error < MAX_ERROR[args.device] for error in errors):

@@ -1,11 +1,16 @@
 import collections
+import contextlib
 import copy
 import functools
+import gc
 
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -89,3 +94,42 @@ def applied(subject):
 
 def declined(subject):
     return " ".join(entry.detail for entry in ifp.report().declined if entry.subject == subject)
+
+
+def bytes_in_use(device):
+    """What all live tensors take, found without asking the package."""
+    gc.collect()
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    packed, spans = 0, set()
+    for tensor in gc.get_objects():
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.is_cpu:
+            continue
+        if tensor.is_mkldnn:
+            packed += torch.ops.mkldnn._nbytes(tensor)
+        elif tensor.layout == torch.strided and not torch._is_functional_tensor(tensor):
+            with contextlib.suppress(RuntimeError):  # a wrapper, without a storage
+                start = torch._C._data_address(tensor)  # data_ptr() would count as a write
+                spans.add((start, start + tensor.untyped_storage().nbytes()))
+    total = end = 0
+    for start, stop in sorted(spans):
+        total += max(0, stop - max(start, end))
+        end = max(end, stop)
+    return packed + total
+
+
+def with_stock_patterns(gm, example_inputs):
+    """A backend that runs Inductor's attention patterns, and then the graph without a compiler."""
+
+    def run(graph, inputs):
+        return make_boxed_func(graph)
+
+    def partition(joint, inputs, **kwargs):
+        return min_cut_rematerialization_partition(joint_graph_passes(joint), inputs, **kwargs)
+
+    return aot_autograd(
+        fw_compiler=run,
+        inference_compiler=lambda graph, inputs: run(joint_graph_passes(graph), inputs),
+        partition_fn=partition,
+        decompositions=decompositions(),
+    )(gm, example_inputs)

@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import inductor_freezing_patterns as ifp
+from inductor_freezing_patterns._attention.elements import ElementTracer
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -91,6 +92,13 @@ MASKS = {
     "anticausal": (lambda n, m: torch.arange(m) >= rows(n), "masked"),
     "float tril": (lambda n, m: torch.ones(n, m).tril(), "masked"),
     "soft": (lambda n, m: torch.full((n, m), -5.0).triu(1), "masked"),
+    "-1e9": (lambda n, m: torch.full((n, m), -1e9).triu(1), "masked"),
+    "int32 wraps": (
+        lambda n, m: (rows(n).int() + (2**31 - 3) > 0) | (torch.arange(m) < 1),
+        "masked",
+    ),
+    "int64 wraps": (lambda n, m: (torch.arange(m) * 2**62 >= 0).expand(n, m), "masked"),
+    "cast wraps": (lambda n, m: ((torch.arange(m) * 2**30).int() >= 0).expand(n, m), "masked"),
     "by head": (lambda n, m: torch.arange(m) <= rows(n) + torch.arange(4)[:, None, None], "masked"),
     "written through a view": (written_through_a_view, "masked"),
     "assigned": (assigned, "masked"),
@@ -147,8 +155,10 @@ def test_a_mask_from_the_caller_stays():
         lambda mask, pad: mask.expand_as(pad)[:, 1:].copy_(pad[:, 1:]),
         lambda mask, pad: torch.logical_and(pad, pad, out=mask),
         lambda mask, pad: mask.__iand__(pad),
+        lambda mask, pad: torch.clamp_max_(max=pad, input=mask),
+        lambda mask, pad: torch._foreach_copy_([pad.clone(), mask], [pad, pad]),
     ],
-    ids=["method", "view", "out", "operator"],
+    ids=["method", "view", "out", "operator", "keyword", "list"],
 )
 def test_a_mask_that_data_is_written_into_stays(write):
     def function(q, k, v, pad):
@@ -159,6 +169,84 @@ def test_a_mask_that_data_is_written_into_stays(write):
 
     nodes = run(function, [*qkv(), torch.ones(5, 5, dtype=torch.bool).tril()])
     assert list(map(kind, nodes)) == ["unmasked", "masked"]
+
+
+def test_a_mask_that_batch_norm_writes_into_stays():
+    def function(q, k, v):
+        mask = q.new_zeros(5)
+        F.batch_norm(q[0, 0].t() * 50, mask, q.new_ones(5), training=True)
+        return sdpa(q, k, v, mask.expand(5, 5))
+
+    assert list(map(kind, run(function, qkv()))) == ["masked"]
+
+
+def test_a_tensor_that_is_reshaped_in_place_stops_the_rewrites():
+    def function(q, k, v):
+        k = k.clone()
+        result = sdpa(q, expanded(k), expanded(v))
+        return result, k.transpose_(1, 2)
+
+    (node,) = run(function, qkv(kv_heads=2))
+    assert "enable_gqa" not in node.kwargs
+    assert "in place" in declined("attention")
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, 1e-60])
+def test_a_scale_that_is_not_positive_keeps_the_mask(scale):
+    def function(q, k, v):
+        return sdpa(q, k, v, q.new_ones((5, 5), dtype=torch.bool).tril(), scale=scale)
+
+    assert list(map(kind, run(function, qkv()))) == ["masked"]
+    assert "scale" in declined("attention mask")
+
+
+def global_tokens(count):
+    def make(n, m):
+        column = torch.arange(m)
+        mask = rows(n) >= column + 3
+        for token in range(count):
+            mask = mask | (column == 2 * token)
+        return mask
+
+    return make
+
+
+def test_the_analysis_is_linear_in_the_mask_and_declines_a_huge_one(monkeypatch):
+    steps = []
+    monkeypatch.setattr(ElementTracer, "_take_step", lambda self: steps.append(None))
+    counts = []
+    for terms in (14, 28):
+        run(masked_by(global_tokens(terms)), qkv(64))
+        counts.append(len(steps))
+        steps.clear()
+    assert 14 < counts[0] < counts[1] <= 2.2 * counts[0]
+    run(masked_by(global_tokens(250)), qkv(64))
+    assert not steps
+    assert "over 400 operations" in declined("attention mask")
+
+
+def test_a_mask_read_at_ever_more_positions_is_given_up():
+    def make(n, m):
+        mask = torch.arange(m + 2**20) % 2 >= 0
+        for power in range(20):
+            mask = mask[2**power :] | mask[: -(2**power)]
+        return mask[:m].expand(n, m)
+
+    assert list(map(kind, run(masked_by(make), qkv(), dynamic=True))) == ["masked"]
+
+
+def attend_to_itself(q):
+    mask = q.new_ones((5, 5), dtype=torch.bool).tril()
+    with sdpa_kernel(SDPBackend.MATH):
+        return sdpa(q, q, q, mask).sum()
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_torch_func_is_left_alone(transform):
+    function, q = transform(attend_to_itself), qkv()[0]
+    with ifp.enable():
+        torch.testing.assert_close(torch.compile(function, backend="aot_eager")(q), function(q))
+    assert "torch.func" in declined("attention")
 
 
 def test_a_random_mask_stays():
@@ -232,6 +320,51 @@ def test_heads_overwritten_after_the_repetition_stay_repeated():
     (node,) = run(function, qkv(kv_heads=2))
     assert "enable_gqa" not in node.kwargs
     assert "written to" in declined("grouped_query")
+
+
+@pytest.mark.parametrize("repeat", [interleaved, lambda x: x[:, :1].expand(-1, 4, -1, -1)])
+def test_heads_repeated_without_gradients_get_none(repeat):
+    def function(q, k):
+        with torch.no_grad():
+            repeated = repeat(k)
+        return sdpa(q, repeated, repeated).sum() + k.sum()
+
+    q, k, _ = qkv(kv_heads=2, requires_grad=True)
+    with ifp.enable():
+        torch.compile(function, backend="eager")(q, k).backward()
+    assert torch.equal(k.grad, torch.ones_like(k))
+    assert "grad mode" in declined("grouped_query")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_cache_may_be_written_before_backward(backend, device):
+    def function(q, cache):
+        repeated = interleaved(cache)
+        return sdpa(q, repeated, repeated)
+
+    dtype, tolerance = half_on_gpu(device)
+    q, cache, _ = qkv(kv_heads=2, dtype=dtype)
+    q.requires_grad_()
+    with ifp.enable():
+        results = torch.compile(function, backend=backend)(q, cache), function(q, cache)
+    cache.add_(1)
+    got, want = (torch.autograd.grad(result.sum(), q) for result in results)
+    torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+    assert applied("grouped_query") == 1
+
+
+def test_inputs_that_overlap_only_in_a_later_call():
+    def function(q, k, other):
+        repeated = interleaved(k)
+        other.add_(1)
+        return sdpa(q, repeated, repeated)
+
+    q, k, other = qkv(kv_heads=2)
+    with ifp.enable():
+        compiled = torch.compile(function, backend="eager")
+        compiled(q, k, other)
+        ours, eagers = k.clone(), k.clone()
+        assert_matches(compiled(q, ours, ours.detach()), function(q, eagers, eagers.detach()))
 
 
 def test_a_kernel_chosen_in_the_graph_keeps_its_arguments():

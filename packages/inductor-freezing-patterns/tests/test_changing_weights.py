@@ -1,6 +1,7 @@
 """After any visible write, the next call gives the new model's result."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -52,7 +53,8 @@ def test_each_tensor_is_followed_without_compiling_again():
         tensor.add_(0.5)
         check()
         check()
-    assert (applied("freezing"), applied("weight refresh")) == (1, len(tensors))
+    # The graph reads the gain where it lies, so that write needs no refresh.
+    assert (applied("freezing"), applied("weight refresh")) == (1, len(tensors) - 1)
 
 
 def test_load_state_dict_after_disable():
@@ -104,13 +106,170 @@ def test_tied_weights():
     assert applied("fold_linear") == 1
 
 
-def test_new_storage_compiles_again():
+WRITES = {
+    "data": lambda p: p.data.mul_(-2),
+    "slice of data": lambda p: p.data[:1].fill_(3),
+    "out": lambda p: torch.neg(p.detach().clone(), out=p.data),
+    "foreach": lambda p: torch._foreach_add_([p.data], 1),
+    "init": lambda p: nn.init.normal_(p.data),
+    "storage": lambda p: p.untyped_storage().copy_(torch.randn_like(p).untyped_storage()),
+    "new memory": lambda p: setattr(p, "data", p.data * 2),
+    "set_": lambda p: p.requires_grad_(False).set_(p.data + 1).requires_grad_(),
+}
+
+
+def test_every_way_to_write_is_followed_without_compiling_again():
     net = model()
     check = Checked(net)
-    vector = nn.utils.parameters_to_vector(net.parameters())
-    nn.utils.vector_to_parameters(vector * 2, net.parameters())
+    for write in WRITES.values():
+        for weight in (net.conv.weight, net.b.weight):
+            before = check()
+            write(weight)
+            assert not torch.equal(check(), before)
+    net.gain.data = net.gain.data + 1
     check()
-    assert "other memory" in declined("weight refresh")
+    assert (applied("freezing"), applied("weight refresh")) == (1, 2 * len(WRITES) + 1)
+
+
+def test_an_alias_taken_before_the_compile_and_functional_batch_norm():
+    net = model()
+    alias = net.a.weight.data
+    check = Checked(net)
+    alias.neg_()
+    check()
+    statistics = net.bn.running_mean, net.bn.running_var
+    nn.functional.batch_norm(torch.randn(8, 4) * 5, *statistics, training=True)
+    check()
+    assert applied("weight refresh") == 2
+
+
+@pytest.mark.parametrize("flat_first", [True, False], ids=["before", "after"])
+def test_a_flat_vector_that_the_parameters_are_views_of(flat_first):
+    net = model()
+    # On CUDA, a weight that moves to another alignment needs other kernels.
+    pieces = [p for p in net.parameters() if flat_first or p.numel() % 4 == 0]
+    flat = nn.utils.parameters_to_vector(pieces).detach()
+    if flat_first:
+        nn.utils.vector_to_parameters(flat, pieces)
+    check = Checked(net)
+    nn.utils.vector_to_parameters(flat, pieces)
+    for _ in range(2):
+        check()
+        flat.mul_(2)
+    check()
+    assert applied("freezing") == 1
+
+
+@pytest.mark.parametrize("dims", [2, 6])
+def test_another_view_of_the_same_memory(dims):
+    both = torch.randn(2, *[1] * (dims - 2), 4, 4)
+    net = Net(lambda m, x: x @ m.w.cos().view(4, 4), w=both[0])
+    check = Checked(net, torch.randn(3, 4))
+    net.w.data = both[1]
+    check()
+    assert applied("freezing") == 1
+    net.w.data = both[1].mT
+    check()
+    assert "layout" in declined("weight refresh")
+
+
+def test_a_storage_that_is_freed_and_filled_again():
+    net = model()
+    check = Checked(net)
+    for weight in (net.a.weight, net.gain):
+        storage, size = weight.untyped_storage(), weight.nbytes
+        storage.resize_(0)
+        storage.resize_(size)
+        weight.data.fill_(0.25)
+        check()
+
+
+def test_the_tensors_inside_a_subclass():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    net = Net(lambda m, x: x @ m.w.cos(), w=TwoTensor(torch.randn(4, 4), torch.randn(4, 4)))
+    compiled, x = torch.compile(net), torch.randn(3, 4)
+    with ifp.enable(), torch.no_grad():
+        for _ in range(2):
+            assert_matches(compiled(x).b, net(x).b)
+            net.w.mul_(2)
+    assert applied("freezing") == applied("weight refresh") == 1
+
+
+def test_calls_alone_cause_no_refresh():
+    net = Net(lambda m, x: m.head(m.embed(x)) * 3, embed=nn.Embedding(9, 4), head=nn.Linear(4, 9))
+    net.head.weight = net.embed.weight  # so kernels read a weight that is also copied
+    check = Checked(net, torch.arange(5))
+    for _ in range(3):
+        check()
+    assert (applied("fold_linear"), applied("weight refresh")) == (1, 0)
+
+
+def test_a_write_through_an_old_pointer_is_seen_once_announced(device):
+    net = model()
+    exported = torch.from_dlpack(net.a.weight.detach())
+    check = Checked(net)
+    exported.neg_()
+    torch.autograd.graph.increment_version(net.a.weight)
+    check()
+
+
+def test_a_write_is_seen_when_dynamos_guards_are_dropped():
+    net = model()
+    check = Checked(net, options={"guard_filter_fn": lambda guards: [False] * len(guards)})
+    net.a.weight.data.neg_()
+    check()
+    assert applied("weight refresh") == 1
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_memory_that_others_can_write_is_not_frozen(device):
+    net = Net(lambda m, x: m.a(x) * 2 + m.b(x.sin()) * 3, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    array = net.a.weight.detach().numpy().copy()
+    net.a.weight.data = torch.from_numpy(array)
+    net.b.share_memory()
+    check = Checked(net, torch.randn(3, 4))
+    array *= -1
+    net.b.weight.detach().numpy()[0] = 1
+    check()
+    assert "shared, pinned or borrowed" in declined("freezing a weight")
+    assert not applied("fold_linear")
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("is_held", [False, True], ids=["alone", "with an alias"])
+def test_weights_mapped_from_a_file(device, is_held, tmp_path):
+    net = Net(lambda m, x: m.a(x) * 2, a=nn.Linear(4, 4))
+    torch.save(net.state_dict(), tmp_path / "weights.pt")
+    net.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    alias = net.a.weight.data if is_held else None
+    check = Checked(net, torch.randn(3, 4))
+    before = check()
+    (alias if is_held else net.a.weight.data).neg_()
+    assert not torch.equal(check(), before)
+    assert applied("fold_linear") == (not is_held)
+
+
+def test_inputs_that_overlap_and_are_written():
+    net = Net(lambda m, a, b: (a.add_(1), m.a(b) * 2)[1], a=nn.Linear(8, 8))
+    x, y = torch.ones(5, 8), torch.ones(5, 8)
+    with ifp.enable(), torch.no_grad():
+        compiled = torch.compile(net)
+        for _ in range(2):
+            assert_matches(compiled(x[1:], x[:-1]), net(y[1:], y[:-1]))
+            net.a.weight.data.neg_()
+    assert torch.equal(x, y)
+    assert "overlap" in declined("freezing a weight")
+
+
+def test_a_plain_attribute_that_an_unfrozen_compile_saw_first():
+    net, x = Net(lambda m, x: x * m.table.cos()), torch.randn(4)
+    net.table = torch.randn(4)
+    torch.compile(net, backend="eager")(x)
+    check = Checked(net, x)
+    net.table = torch.randn(4)
+    check()
+    assert applied("freezing") == 2
 
 
 def test_values_that_no_longer_fold_compile_again():
@@ -133,7 +292,10 @@ def test_a_registered_pattern_may_read_values():
 
     net = Net(lambda m, x: x**m.power, power=torch.tensor(2.0))
     check = Checked(net, torch.rand(4))
-    net.power.detach().add_(1)
+    torch.save(net.state_dict(), io.BytesIO())  # asks for a pointer, and writes nothing
+    check()
+    assert applied("registered pattern") == 1
+    net.power.data.add_(1)
     check()
     assert applied("registered pattern") == 2
 
@@ -218,4 +380,13 @@ def test_cuda_graphs_replay_the_new_weights(device):
         check()
     net.load_state_dict(model().state_dict())
     check()
-    assert applied("freezing") == applied("weight refresh") == 1
+    net.a.weight.data.neg_()
+    check()
+    assert (applied("freezing"), applied("weight refresh")) == (1, 2)
+    net.b.weight.data = net.b.weight.data * 2
+    check()
+    assert applied("freezing") == 1
+    net.gain.data = net.gain.data * 2  # which the recorded kernels read where it was
+    check()
+    assert applied("freezing") == 2
+    assert "holds its address" in declined("weight refresh")

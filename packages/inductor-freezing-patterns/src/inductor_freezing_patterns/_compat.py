@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ._shared.patching import require
 
@@ -43,7 +46,10 @@ def check_hooks() -> None:
 
 IS_PARAMETER_FREEZING = _hook("_dynamo.utils", "is_parameter_freezing")
 CALL_BACKEND = _hook("_dynamo.output_graph", "_call_user_compiler", "OutputGraph")
+RESET = _hook("_dynamo", "reset")
 COMPILE_FROZEN = _hook("_inductor.compile_fx", "fw_compiler_freezing")
+COMPILE_AHEAD_OF_TIME = _hook("_inductor.compile_fx", "compile_fx_aot")
+APPLY_PATTERNS = _hook("_inductor.pattern_matcher", "apply", "PatternMatcherPass")
 REPLACE_PARAMETERS = _hook("_inductor.freezing", "replace_params_with_constants")
 FREEZING_PASSES = _hook("_inductor.freezing", "freezing_passes")
 CONSTANT_FOLD = _hook("_inductor.freezing", "constant_fold")
@@ -58,15 +64,30 @@ no_autocast = _hook("_C", "_DisableAutocast")
 is_fake = _hook("_subclasses.fake_tensor", "is_fake")
 suggest_memory_format = _hook("_prims_common", "suggest_memory_format")
 tree_leaves = _hook("utils._pytree", "tree_leaves")
+lazy_clone = _hook("_C", "_VariableFunctions._lazy_clone")
+is_transformed = _hook("_C._functorch", "is_functorch_wrapped_tensor")
+bound_expression = _hook("utils._sympy.value_ranges", "bound_sympy")
+value_range = _hook("utils._sympy.value_ranges", "ValueRanges")
+trace_forward = _hook("_inductor.pattern_matcher", "fwd_only")
+new_fake_mode = _hook("_subclasses.fake_tensor", "FakeTensorMode")
+thread_frames = sys._current_frames
+is_copy_on_write = _hook("_C", "_is_cow_tensor")
+storage_address = _hook("_C", "_data_address")
 DispatchMode: Any = require("torch.utils._python_dispatch", "TorchDispatchMode")
 
 _add_epilogue_guard = _hook("_dynamo.guards", "add_epilogue_lambda_guard", "RootGuardManager")
 _constant_folder = _hook("_inductor.constant_folding", "ConstantFolder")
 _cse = _hook("_functorch.compile_utils", "fx_graph_cse")
 _current_translator = _hook("_dynamo.symbolic_convert", "current_tx", "InstructionTranslator")
+_detect_fake_mode = _hook("_guards", "detect_fake_mode")
 _fake_tensor_prop = _hook("_inductor.compile_fx", "fake_tensor_prop")
 _global_state_source = _hook("_dynamo.source", "GlobalStateSource")
+_guard_builder = _hook("_dynamo.guards", "GuardBuilder")
+_is_constant_source = _hook("_dynamo.source", "is_constant_source")
+_storage_use_count = _hook("_C", "_storage_Use_Count")
+_weak_tensor = _hook("_C", "_WeakTensorRef")
 _install_guard = _hook("_dynamo.guards", "install_guard")
+_joint_patterns = _hook("_inductor.fx_passes.joint_graph", "patterns")
 _mutation_type = _hook("_functorch.aot_autograd", "MutationType")
 _replace_with_constant = _hook("_inductor.constant_folding", "replace_node_with_constant")
 _stock_passes = _hook("_inductor.fx_passes.freezing_patterns", "pass_patterns")
@@ -123,6 +144,10 @@ def canonicalize(gm: GraphModule) -> None:
     gm.graph = _cse(gm.graph)
 
 
+def current_fake_mode(values: Any) -> Any:
+    return _detect_fake_mode(values) or _virtualized.get().fake_mode
+
+
 def propagate_fakes(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
     """Give every node a fake value, and return their mode."""
     with torch.no_grad():
@@ -141,6 +166,60 @@ def add_frozen_constant(gm: GraphModule, tensor: torch.Tensor) -> Node:
 def kept_for_quantized_kernels(gm: GraphModule) -> Callable[[Node], bool]:
     """Tells the dequantisations that Inductor wants to see unfolded."""
     return _constant_folder(gm).is_impure
+
+
+def hint(size: Any) -> Any:
+    """A size in the call that is being compiled, or None if it depends on data. Adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def fixed_value(number: Any) -> Any:
+    """A symbolic float as a number, if the graph has been specialised to it."""
+    is_fixed = isinstance(number, torch.SymFloat) and number.node.expr.is_number
+    return float(number.node.expr) if is_fixed else number
+
+
+def is_literal(node: Node) -> bool:
+    """Whether a ``get_attr`` node holds a tensor that the traced code wrote out."""
+    return str(node.target).startswith("_tensor_constant")
+
+
+# Memory
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return _storage_use_count(storage._cdata)
+
+
+def tensor_use_count(tensor: Any) -> int:
+    return tensor._use_count()
+
+
+def packed_bytes(tensor: torch.Tensor) -> int:
+    return torch.ops.mkldnn._nbytes(tensor)
+
+
+def tensor_key(tensor: torch.Tensor) -> int:
+    """The address of the tensor's C++ object, as ``storage_key`` is of the storage's."""
+    return tensor._cdata
+
+
+def weak_headers(tensors: Iterable[torch.Tensor], storages: Iterable[Any]) -> list[Any]:
+    """References that keep those C++ objects allocated, though not alive."""
+    return [*map(_weak_tensor.get(), tensors), *map(StorageWeakRef, storages)]
+
+
+@functools.cache
+def resizing_breaks_marks() -> bool:
+    """Some releases cannot write to a storage that was resized while it was copy-on-write."""
+    tensor = torch.zeros(1, device="cpu")
+    lazy_clone(tensor)
+    tensor.untyped_storage().resize_(64)
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
 
 
 # Inductor's freezing
@@ -165,13 +244,28 @@ def _packing_registration() -> Callable[[], None]:
 
 def pattern_origin(entry: Any) -> str:
     """Whether an entry in a stock pass is a stock "fold", stock "packing", or "foreign"."""
-    function = getattr(entry, "handler", None)
-    if function is None and inspect.isfunction(entry.extra_check):  # from register_replacement
-        function = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
+    function = getattr(entry, "handler", None) or _pattern_source(entry.extra_check)
     return {
         "torch._inductor.fx_passes.freezing_patterns": "fold",
         "torch._inductor.fx_passes.mkldnn_fusion": "packing",
     }.get(getattr(function, "__module__", ""), "foreign")
+
+
+def _pattern_source(extra_check: Any) -> Any:
+    """The function that ``register_replacement`` was given to search for."""
+    if not inspect.isfunction(extra_check):
+        return None
+    cells = dict(zip(extra_check.__code__.co_freevars, extra_check.__closure__ or (), strict=True))
+    return cells["search_fn"].cell_contents if "search_fn" in cells else None
+
+
+def is_attention_pass(patterns: Any) -> bool:
+    return patterns is _joint_patterns.get()
+
+
+def attention_pattern_source(extra_check: Any) -> Callable[..., Any] | None:
+    source = _pattern_source(extra_check)
+    return source if getattr(source, "__name__", "").startswith("_sfdp_pattern") else None
 
 
 @contextlib.contextmanager
@@ -182,6 +276,28 @@ def treated_as_mutated(metadata: Any, indices: Collection[int]) -> Iterator[Any]
     stand_in = SimpleNamespace(**{**vars(metadata), "input_info": inputs})
     yield stand_in
     metadata.static_input_indices = stand_in.static_input_indices
+
+
+def written_or_returned(metadata: Any) -> set[int]:
+    """The inputs that PyTorch itself spares from freezing."""
+    unchanged = _mutation_type.get().NOT_MUTATED
+    written = {i for i, info in enumerate(metadata.input_info) if info.mutation_type != unchanged}
+    return written | {info.base_idx for info in metadata.output_info if info.base_idx is not None}
+
+
+def has_merged_inputs(gm: GraphModule) -> bool:
+    """Whether AOTAutograd has put one base in place of inputs that overlap, and reordered all."""
+    origins = (node.meta.get("desc") for node in gm.graph.find_nodes(op="placeholder"))
+    return any("Base" in type(origin).__name__ for origin in origins)
+
+
+@contextlib.contextmanager
+def weights_hidden() -> Iterator[None]:
+    """Have Inductor's freezing find no weights among the graph's inputs."""
+    names = ("params_flat", "params_flat_unwrap_subclasses", "params_unwrapped_to_flat_index")
+    empty: dict[str, Any] = {name: [] for name in names}
+    with mock.patch.multiple(_tracing_context(), **empty):
+        yield
 
 
 def is_ahead_of_time() -> bool:
@@ -201,6 +317,12 @@ def is_amd_with_avx512() -> bool:
 
 
 # Dynamo. A trace is its OutputGraph.
+
+
+@functools.cache
+def untraced(function: Callable[..., Any]) -> Any:
+    """For finalizers, which the collector may call while Dynamo is watching for frames."""
+    return torch.compiler.disable(function)
 
 
 def current_trace() -> Any:
@@ -232,12 +354,21 @@ def has_sharded_weights(trace: Any) -> bool:
     return any(source.guard_source.is_fsdp_module() for source in sources)
 
 
-def traced_modules() -> Iterator[torch.nn.Module]:
-    context = _tracing_context()
-    roots = context.module_context.nn_modules.values() if context else ()
-    return torch.nn.ModuleList(
-        root for root in roots if isinstance(root, torch.nn.Module)
-    ).modules()
+def weights_by_name(trace: Any, gm: GraphModule) -> dict[str, tuple[torch.Tensor, Any]]:
+    """The graph's tensor attributes that each call finds in the model, with their sources."""
+    tensors = dict([*gm.named_parameters(), *gm.named_buffers()])
+    return {
+        name: (tensors[name], source)
+        for name, source in (trace.param_name_to_source or {}).items()
+        if name in tensors and not _is_constant_source(source)
+    }
+
+
+def guard_identities(trace: Any, gm: GraphModule) -> None:
+    """Dynamo checks only the shape of a tensor that an unfrozen compile has seen before."""
+    for tensor, source in weights_by_name(trace, gm).values():
+        if getattr(tensor, "_dynamo_static_input_type", None) == "unguarded":
+            _install_guard(source.make_guard(_guard_builder.get().ID_MATCH))
 
 
 def add_guard(check: Callable[[Any], bool], failure: str) -> None:
@@ -247,8 +378,7 @@ def add_guard(check: Callable[[Any], bool], failure: str) -> None:
         # On the root, where Dynamo's shortcuts for unchanged modules cannot skip it.
         _add_epilogue_guard(builder.guard_manager.root, check, [failure], None)
 
-    if _tracing_context():
-        _install_guard(_global_state_source().make_guard(frozen_weights))
+    _install_guard(_global_state_source().make_guard(frozen_weights))
 
 
 def example_of(node: Any) -> Any:

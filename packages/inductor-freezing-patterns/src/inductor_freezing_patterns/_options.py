@@ -28,6 +28,8 @@ class Options:
     drop_mask: bool | None = None
     causal_mask: bool | None = None
     grouped_query: bool | None = None
+    share_weights: bool | None = None
+    """Only ``True`` turns this on, because it moves the model's parameters."""
 
     def __post_init__(self) -> None:
         for option in fields(self):

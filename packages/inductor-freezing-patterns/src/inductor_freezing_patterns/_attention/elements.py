@@ -20,6 +20,8 @@ from .regions import Region, UndecidedError, as_expression, simplest
 
 Position = tuple[Any, ...]
 INDEX_TYPES = (torch.int64, torch.int32)
+# Slices and transposes can ask for one tensor at ever more positions.
+MAX_STEPS = 2000
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class ElementTracer(_compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.saw_uninitialised_memory = False
+        self._steps = 0
         self._known: dict[int, tuple[torch.Tensor, Elements]] = {}
 
     def elements(self, tensor: torch.Tensor) -> Elements:
@@ -96,14 +99,26 @@ class ElementTracer(_compat.DispatchMode):
         rule = RULES.get(name.strip("_"), _pointwise if torch.Tag.pointwise in op.tags else None)
         if rule and isinstance(result, torch.Tensor):
             shape, dtype = _shape(result), result.dtype
+            answers: dict[tuple[Region, Position], Any] = {}
 
-            @functools.cache
             def at(region: Region, position: Position) -> Any:
-                call = Call(op, operands, keywords, shape, dtype, region, position)
-                return _stored(rule(call), dtype, region)
+                if (region, position) not in answers:
+                    # "Undecided" is remembered too, or each "or" would ask its operands twice.
+                    answers[region, position] = None
+                    self._take_step()
+                    call = Call(op, operands, keywords, shape, dtype, region, position)
+                    answers[region, position] = _stored(rule(call), dtype, region)
+                if answers[region, position] is None:
+                    raise UndecidedError
+                return answers[region, position]
 
             self._known[id(result)] = result, Elements(shape, dtype, at)
         return result
+
+    def _take_step(self) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise UndecidedError
 
     def _forget_aliases(self, written: list[Any]) -> None:
         storages = {_compat.storage_key(t) for t in written if isinstance(t, torch.Tensor)}
@@ -124,12 +139,15 @@ def _stored(value: Any, dtype: torch.dtype, region: Region) -> Any:
     """The value as a tensor of this dtype would hold it."""
     value = simplest(value)
     if not isinstance(value, sympy.Basic):
+        if isinstance(value, int):
+            region.check_fits(int(value), torch.int64)
         exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
         return exact.to(dtype).item()
     if dtype == torch.bool:
         return not region.is_zero(value)
     if dtype not in INDEX_TYPES:
         raise UndecidedError
+    region.check_fits(value, dtype)
     return value
 
 
@@ -150,7 +168,12 @@ def _pointwise(call: Call) -> Any:
     rule = ON_INDICES.get(call.op.overloadpacket.__name__.strip("_"))
     if not rule or call.kwargs or len(values) != 2 or any(isinstance(v, float) for v in values):
         raise UndecidedError
-    return rule(call.region, *(int(v) if isinstance(v, bool) else v for v in values))
+    integers = [int(value) if isinstance(value, bool) else value for value in values]
+    # Type promotion may cast a number, or a tensor without axes, to the other operand's dtype.
+    for dtype in {operand.dtype for operand in call.args if isinstance(operand, Elements)}:
+        for integer in integers if dtype != torch.bool else ():
+            call.region.check_fits(integer, dtype)
+    return rule(call.region, *integers)
 
 
 ON_INDICES: dict[str, Callable[[Region, Any, Any], Any]] = {

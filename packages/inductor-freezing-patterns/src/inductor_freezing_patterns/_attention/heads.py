@@ -10,6 +10,7 @@ from .._options import DeclinedError
 from .dataflow import Dataflow, name_of
 from .regions import as_expression
 
+ATTENTION = "scaled_dot_product_attention"
 HEAD_AXIS = 1
 
 
@@ -24,11 +25,22 @@ class RepeatedHeads:
     path: tuple[Node, ...]
 
     def check_unchanged(self, flow: Dataflow, attention: Node) -> None:
-        """The attention is to read the source later than the repetition did."""
-        start = flow.order[self.path[-1]]
-        for node in (*self.path, self.source):
-            if any(flow.order[writer] > start for writer in flow.writers(node, attention)):
-                raise DeclinedError("the keys or values are written to after they are repeated")
+        """The attention is to read the source itself, and later than the repetition did."""
+        start = self.path[-1]
+        if any(flow.is_written(node, start, attention) for node in (*self.path, self.source)):
+            raise DeclinedError("the keys or values are written to after they are repeated")
+        if flow.changes_grad_mode(start, attention):
+            raise DeclinedError("the keys or values are repeated in another grad mode")
+        if example_of(self.source).requires_grad:
+            users = {user for node in self.path for user in node.users} - set(self.path)
+            if any(name_of(user) not in (ATTENTION, "size") for user in users):
+                raise DeclinedError("the gradient of the repeated keys or values may be wanted")
+
+    def needs_copy(self, flow: Dataflow, attention: Node) -> bool:
+        """Whether backward would read the source, where eager saves a copy that nobody writes."""
+        if not example_of(attention).requires_grad:
+            return False
+        return flow.is_seen_outside(self.source) or flow.is_written(self.source, attention)
 
 
 def find_repeated_heads(node: Any) -> RepeatedHeads | None:

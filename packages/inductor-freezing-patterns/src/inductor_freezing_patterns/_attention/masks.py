@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
@@ -16,8 +17,8 @@ from .dataflow import Dataflow, tensors_in
 from .elements import Elements, ElementTracer
 from .regions import Region, UndecidedError, as_expression
 
-# The lowest float16. Models use their dtype's lowest number, or -1e9, to mean minus infinity.
-HIDDEN = -65504.0
+# Models write their dtype's lowest number for minus infinity. A score may outweigh a milder one.
+HIDDEN = -1e30
 MAX_EVALUATED_BYTES = 1 << 28
 
 
@@ -31,10 +32,10 @@ class MaskReader:
         self._flow = flow
         self._verdicts: dict[tuple[Any, ...], Mask | str] = {}
 
-    def classify(self, mask: Node, attention: Node, queries: Any, keys: Any) -> Mask:
+    def classify(self, mask: Node, attention: Node, queries: Any, keys: Any, scale: float) -> Mask:
         """The kind of mask for these lengths, whatever the sizes turn out to be, or decline."""
         nodes = self._flow.computation(mask, attention)
-        key = (mask, nodes, as_expression(queries), as_expression(keys))
+        key = (mask, nodes, as_expression(queries), as_expression(keys), HIDDEN * max(scale, 1))
         if key not in self._verdicts:
             try:
                 self._verdicts[key] = self._classify(*key)
@@ -45,21 +46,23 @@ class MaskReader:
             raise DeclinedError(verdict)
         return verdict
 
-    def _classify(self, mask: Node, nodes: Sequence[Node], queries: Any, keys: Any) -> Mask:
+    def _classify(
+        self, mask: Node, nodes: Sequence[Node], queries: Any, keys: Any, hidden: float
+    ) -> Mask:
         example, tracer = example_of(mask), ElementTracer()
         with real_tensors():
             with example.fake_mode, _compat.python_dispatcher(), tracer:
                 result = self._replay(nodes, example_of)[mask]
             if result.dtype != example.dtype or example.requires_grad:
                 raise DeclinedError("the mask depends on autocast, or takes a gradient")
-            region = Region(example.fake_mode.shape_env)
-            if verdict := _prove(tracer.elements(result), region, queries, keys):
+            region = Region(example.fake_mode.shape_env, _size_symbols(nodes, queries, keys))
+            if verdict := _prove(tracer.elements(result), region, queries, keys, hidden):
                 return verdict
             if not (isinstance(queries, int) and isinstance(keys, int) and _is_static(nodes)):
                 raise DeclinedError("the mask is not known to be all true or causal at every size")
             if tracer.saw_uninitialised_memory or not _is_affordable(nodes):
                 raise DeclinedError("the mask cannot be computed while compiling")
-            return _inspect(self._replay(nodes, _stand_in)[mask], queries, keys)
+            return _inspect(self._replay(nodes, _stand_in)[mask], queries, keys, hidden)
 
     def _replay(self, nodes: Sequence[Node], outside: Callable[[Node], Any]) -> dict[Node, Any]:
         values: dict[Node, Any] = {}
@@ -78,7 +81,7 @@ def run_node(node: Any, lookup: Callable[[Node], Any]) -> Any:
     return node.target(*args, **kwargs)
 
 
-def _prove(mask: Elements, region: Region, queries: Any, keys: Any) -> Mask | None:
+def _prove(mask: Elements, region: Region, queries: Any, keys: Any, hidden: float) -> Mask | None:
     outer = []
     for size in mask.shape[:-2]:
         region, index = region.along([0], [size - 1])
@@ -89,17 +92,32 @@ def _prove(mask: Elements, region: Region, queries: Any, keys: Any) -> Mask | No
         part, column = region.along(lowest, highest)
         try:
             value = mask.broadcast(part, (*outer, row, column))
-        except UndecidedError:
+        except (UndecidedError, RecursionError):
             return False
         if mask.dtype == torch.bool:
             return value is visible
-        return value == 0 if visible else value <= HIDDEN
+        return value == 0 if visible else value <= hidden
 
     if is_everywhere(True, [0], [keys - 1]):
         return Mask.ALL_TRUE
     if is_everywhere(True, [0], [row, keys - 1]) and is_everywhere(False, [row + 1], [keys - 1]):
         return Mask.CAUSAL
     return None
+
+
+def _size_symbols(nodes: Sequence[Node], *lengths: Any) -> frozenset[Any]:
+    """The symbols that are the size of some tensor, unlike an integer that the caller passed."""
+    shapes = (tensor.shape for node in nodes for tensor in tensors_in(node))
+    sizes = [*lengths, *(as_expression(size) for shape in shapes for size in shape)]
+    sums = [sympy.Add.make_args(size) for size in sizes]
+    return frozenset(
+        term for terms in sums if _only_grows(terms) for term in terms if term.is_Symbol
+    )
+
+
+def _only_grows(terms: Sequence[Any]) -> bool:
+    """Whether no term can cancel another, so that each is about as small as their sum."""
+    return all(term.is_number or term.is_nonnegative for term in terms)
 
 
 def _is_static(nodes: Sequence[Node]) -> bool:
@@ -126,9 +144,10 @@ def _stand_in(node: Node) -> Any:
     return int(example) if isinstance(example, torch.SymInt) else example
 
 
-def _inspect(mask: torch.Tensor, queries: int, keys: int) -> Mask:
+def _inspect(mask: torch.Tensor, queries: int, keys: int, limit: float) -> Mask:
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-    visible, hidden = (mask, ~mask) if mask.dtype == torch.bool else (mask == 0, mask <= HIDDEN)
+    visible = mask if mask.dtype == torch.bool else mask == 0
+    hidden = ~mask if mask.dtype == torch.bool else mask.double() <= limit
     if visible.all():
         return Mask.ALL_TRUE
     if queries * keys <= MAX_EVALUATED_BYTES:

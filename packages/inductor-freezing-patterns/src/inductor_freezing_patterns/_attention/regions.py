@@ -7,6 +7,11 @@ from typing import Any
 import sympy
 import torch
 
+from .. import _compat
+
+# No machine holds attention over this many positions.
+MAX_SIZE = 1 << 40
+
 
 class UndecidedError(Exception):
     """The value differs within the region, or could not be shown not to."""
@@ -37,12 +42,14 @@ class Region:
     """A set of positions in a tensor."""
 
     shape_env: Any
+    sizes: frozenset[Any]
+    """The symbols that are at most ``MAX_SIZE``."""
     indices: tuple[Index, ...] = ()
 
     def along(self, lowest: Sequence[Any], highest: Sequence[Any]) -> tuple["Region", Any]:
         """The region with one more index, and that index."""
         index = Index(sympy.Dummy(integer=True), tuple(lowest), tuple(highest))
-        return Region(self.shape_env, (*self.indices, index)), index.symbol
+        return Region(self.shape_env, self.sizes, (*self.indices, index)), index.symbol
 
     def proves(self, nonnegative: Any) -> bool:
         """Whether the expression is at least 0 everywhere. This never adds a guard."""
@@ -57,7 +64,18 @@ class Region:
                     return False
                 bounds = index.lowest if slope > 0 else index.highest
                 return any(self.proves(rest + slope * bound) for bound in bounds)
-        return bool(self.shape_env.bound_sympy(expression).lower >= 0)
+        ranges = {symbol: self._range(symbol) for symbol in expression.free_symbols}
+        return bool(_compat.bound_expression(expression, ranges).lower >= 0)
+
+    def _range(self, symbol: Any) -> Any:
+        known = self.shape_env.bound_sympy(symbol)
+        return known & _compat.value_range(-MAX_SIZE, MAX_SIZE) if symbol in self.sizes else known
+
+    def check_fits(self, value: Any, dtype: torch.dtype) -> None:
+        """Expressions are exact, so they stand only for integers that cannot wrap round."""
+        limits = torch.iinfo(dtype)
+        if not (self.proves(value - limits.min) and self.proves(limits.max - value)):
+            raise UndecidedError
 
     def is_nonnegative(self, value: Any) -> bool:
         """Whether an integer is at least 0, if that is the same throughout."""

@@ -11,13 +11,14 @@ from .. import _compat
 from .._compat import example_of
 from .._options import LEDGER, DeclinedError, Options
 from .dataflow import Dataflow, name_of, written_by
-from .heads import HEAD_AXIS, RepeatedHeads, find_repeated_heads
+from .heads import ATTENTION, HEAD_AXIS, RepeatedHeads, find_repeated_heads
 from .masks import Mask, MaskReader, run_node
 from .regions import as_expression
 
-ATTENTION = "scaled_dot_product_attention"
 POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 PASSES_LAYOUT_ON = {"transpose", "permute", "reshape", "flatten"}
+# What stays positive and finite in float32, with room to spare.
+SCALES = (1e-30, 1e30)
 IGNORES_LAYOUT = {"contiguous", "linear", "size"}
 
 
@@ -27,11 +28,16 @@ def rewrite_attention(root: GraphModule, options: Options) -> None:
     if not any(name_of(node) == ATTENTION for node in nodes):
         return
     is_pinned = any(map(_compat.pins_attention_kernels, nodes))
-    done: list[GraphModule] = []
+    # The root comes first. A graph inside one that was declined is under the same conditions.
+    done: set[GraphModule] = set()
     for gm in graphs:
         if gm in done:
             continue
-        flow = Dataflow(gm)
+        flow = None
+        with _declining("attention"):
+            flow = Dataflow(gm)
+        if flow is None:
+            return
         rewriter = _Rewriter(flow, options, is_pinned)
         for node in flow.order:
             if name_of(node) == ATTENTION:
@@ -39,7 +45,7 @@ def rewrite_attention(root: GraphModule, options: Options) -> None:
         rewriter.erase_leftovers()
         for module in flow.modules:
             module.recompile()
-        done += flow.modules
+        done.update(flow.modules)
 
 
 class _Rewriter:
@@ -70,7 +76,7 @@ class _Rewriter:
         if arguments.get("is_causal") or _compat.inner_tensors(example_of(mask)):
             raise DeclinedError("the call is causal already, or its mask is a tensor subclass")
         queries, keys = (example_of(arguments[name]).shape[-2] for name in ("query", "key"))
-        kind = self._masks.classify(mask, node, queries, keys)
+        kind = self._masks.classify(mask, node, queries, keys, _scale(arguments))
         self._options.check(kind.value)
         changes = {"attn_mask": None, "is_causal": kind is Mask.CAUSAL}
         self._leftovers += self._flow.computation(mask, node)
@@ -81,6 +87,7 @@ class _Rewriter:
     ) -> torch.Tensor:
         self._options.check("grouped_query")
         arguments = _arguments(node)
+        _scale(arguments)
         if not (keys and values and keys.repeats == values.repeats):
             raise DeclinedError("keys and values are not repeated alike")
         shapes = [example_of(arguments[name]).shape for name in POSITIONAL[:3]]
@@ -102,6 +109,9 @@ class _Rewriter:
             self._leftovers.append(node)
         if heads.order != (0, 1, 2, 3):
             node = _call_method(attention, "permute", node, heads.order)
+            self._leftovers.append(node)
+        if heads.needs_copy(self._flow, attention):
+            node = _call_method(attention, "clone", node)
             self._leftovers.append(node)
         return node
 
@@ -136,6 +146,18 @@ def _declining(subject: str) -> Iterator[None]:
 
 def _arguments(node: Node) -> dict[str, Any]:
     return {**dict(zip(POSITIONAL, node.args, strict=False)), **node.kwargs}
+
+
+def _scale(arguments: dict[str, Any]) -> float:
+    """A bound on the scale. Fused kernels hide keys and take the largest score before scaling."""
+    scale = arguments.get("scale")
+    if scale is None:
+        return 1.0
+    if isinstance(scale, Node):
+        scale = _compat.fixed_value(example_of(scale))
+    if not isinstance(scale, int | float) or not SCALES[0] <= scale <= SCALES[1]:
+        raise DeclinedError("the scale is not a fixed positive number")
+    return scale
 
 
 class _KernelSpy(_compat.DispatchMode):

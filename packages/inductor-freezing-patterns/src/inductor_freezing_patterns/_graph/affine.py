@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._weights.recipes import Recipe
+from .._weights.recipes import Recipe, derive
 from .frozen_graph import FrozenGraph, value_of
 
 aten = torch.ops.aten
@@ -84,15 +84,15 @@ def as_operation(frozen: FrozenGraph, node: Node) -> Operation | None:
 
 
 def compose(
-    frozen: FrozenGraph, steps: Sequence[Step], width: int, device: torch.device
+    steps: Sequence[Step], width: int, device: torch.device
 ) -> tuple[Recipe | None, Recipe | None]:
     """The steps as one scale and one shift per channel, each None where there is none."""
-    both = frozen.derive(_scale_and_shift, tuple(steps), width, device)
+    both = derive(_scale_and_shift, tuple(steps), width, device)
     scales = any(step.gain != 1 if step.kind == "add" else step.constant != 1 for step in steps)
     shifts = any(step.kind == "add" for step in steps)
     return (
-        frozen.derive(operator.getitem, both, 0) if scales else None,
-        frozen.derive(operator.getitem, both, 1) if shifts else None,
+        derive(operator.getitem, both, 0) if scales else None,
+        derive(operator.getitem, both, 1) if shifts else None,
     )
 
 

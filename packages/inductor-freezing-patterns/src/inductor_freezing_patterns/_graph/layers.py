@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from .._options import DeclinedError
-from .._weights.recipes import Recipe
+from .._weights.lending import source_of
+from .._weights.recipes import Recipe, derive
 from .affine import Step
 from .frozen_graph import FrozenGraph, value_of
 
@@ -118,6 +119,8 @@ def check_bias(frozen: FrozenGraph, layer: Layer) -> None:
 
 def copy_cost(frozen: FrozenGraph, layer: Layer) -> str | None:
     """Why changing the weight is not worth a small gain, if it is not."""
+    if frozen.shares_weights and source_of(frozen.recipes[layer.weight]):
+        return "it would hold a copy of a weight, and share_weights is on"
     weight = value_of(layer.weight)
     if weight.numel() * weight.element_size() <= CHEAP_COPY_BYTES:
         return None
@@ -151,13 +154,13 @@ def _is_power_of_two(step: Step) -> bool:
 
 def exact_weight(frozen: FrozenGraph, layer: Layer) -> Recipe:
     """``alpha * weight`` in float32 or better, as it was before any earlier fold rounded it."""
-    return frozen.derive(_widened, _unrounded(frozen.recipes[layer.weight]), layer.alpha)
+    return derive(_widened, _unrounded(frozen.recipes[layer.weight]), layer.alpha)
 
 
 def exact_bias(frozen: FrozenGraph, layer: Layer) -> Recipe:
     """``beta * bias`` as one float64 per output channel."""
     bias = _unrounded(frozen.recipes[layer.bias]) if layer.bias else None
-    return frozen.derive(_bias_vector, bias, layer.beta, layer.width, layer.device)
+    return derive(_bias_vector, bias, layer.beta, layer.width, layer.device)
 
 
 def _unrounded(recipe: Recipe) -> Recipe:
@@ -170,10 +173,10 @@ def rescale_outputs(
     """Replace the layer by ``layer * scale + shift``."""
     weight, bias = exact_weight(frozen, layer), exact_bias(frozen, layer)
     if scale:
-        weight = frozen.derive(scale_channels, weight, scale, layer.out_axis, layer.groups)
-        bias = frozen.derive(torch.mul, bias, scale)
+        weight = derive(scale_channels, weight, scale, layer.out_axis, layer.groups)
+        bias = derive(torch.mul, bias, scale)
     if shift:
-        bias = frozen.derive(torch.add, bias, shift)
+        bias = derive(torch.add, bias, shift)
     parts = round_parts(
         frozen, layer, weight if scale else None, bias if shift or layer.bias else None
     )
@@ -191,9 +194,9 @@ def round_parts(
     else:
         order = value_of(layer.weight).dim_order()
         exact = weight or exact_weight(frozen, layer)
-        parts = [frozen.derive(_rounded, exact, layer.dtype, order, layer.out_axis)]
+        parts = [derive(_rounded, exact, layer.dtype, order, layer.out_axis)]
     if bias:
-        parts.append(frozen.derive(_rounded, bias, layer.dtype, (0,), None))
+        parts.append(derive(_rounded, bias, layer.dtype, (0,), None))
     return parts
 
 

@@ -19,6 +19,7 @@ from .._graph.layers import (
     rescale_outputs,
     rounding_cost,
 )
+from .._weights.recipes import derive
 
 aten = torch.ops.aten
 
@@ -112,10 +113,10 @@ def _scale_after(frozen: FrozenGraph, node: Node) -> tuple[Node, Operation] | No
 def _fold(
     frozen: FrozenGraph, layer: Layer, piece: Piece, node: Node, operation: Operation
 ) -> None:
-    scale, _ = compose(frozen, [operation.step], layer.width, layer.device)
+    scale, _ = compose([operation.step], layer.width, layer.device)
     if scale:
         start, stop = int(piece.start * layer.width), int(piece.stop * layer.width)
-        rescale_outputs(frozen, layer, frozen.derive(_ones_outside, scale, start, stop), None)
+        rescale_outputs(frozen, layer, derive(_ones_outside, scale, start, stop), None)
     # The operation's input may be the layer itself, which has just been replaced.
     (data,) = (source for source in node.all_input_nodes if source not in frozen.recipes)
     frozen.replace(node, data)

@@ -16,7 +16,7 @@ from .._graph.affine import (
 from .._graph.frozen_graph import FrozenGraph, only_user, value_of
 from .._graph.layers import Layer, as_layer, check_bias, layers, rescale_outputs, rounding_cost
 from .._options import DeclinedError
-from .._weights.recipes import Recipe
+from .._weights.recipes import Recipe, derive
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def fold_binary_ops(frozen: FrozenGraph) -> int:
             if not chain:
                 raise DeclinedError(obstacle)
             steps = [step for step in chain.values() if step]
-            scale, shift = compose(frozen, steps, layer.width, layer.device)
+            scale, shift = compose(steps, layer.width, layer.device)
             cost = rounding_cost(frozen, layer, steps)
             if cost and getattr(frozen.options, rewrite) is None and len(steps) > 2:
                 _bypass(frozen, list(chain), _scale_and_shift(frozen, layer, scale, shift))
@@ -87,7 +87,7 @@ def _scale_and_shift(
     """The next best thing to a fold: at most two float32 operations, with the weight untouched."""
     shape = (-1, *[1] * (value_of(layer.node).dim() - 2))
     wanted = {op: vector for op, vector in ((aten.mul, scale), (aten.add, shift)) if vector}
-    constants = frozen.constants([frozen.derive(_float32, v, shape) for v in wanted.values()])
+    constants = frozen.constants([derive(_float32, v, shape) for v in wanted.values()])
     result, following = layer.node, layer.node.next
     for op, constant in zip(wanted, constants, strict=True):
         result = frozen.call(following, op.Tensor, result, constant)

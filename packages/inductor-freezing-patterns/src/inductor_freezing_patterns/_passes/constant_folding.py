@@ -11,13 +11,13 @@ from .. import _compat
 from .._graph.affine import is_float_cast
 from .._graph.aliasing import may_alias_input, readers
 from .._graph.frozen_graph import FrozenGraph, value_of
-from .._weights.recipes import Recipe
+from .._weights.recipes import Recipe, Source, derive
+from .._weights.weight import KERNEL_ALIGNMENT
 
 # Other libraries' operators may keep state or talk to other processes.
 PURE_LIBRARIES = {"aten", "prims", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed"}
 SMALL_BYTES = 4 << 20
 MAX_GROWTH = 4
-KERNEL_ALIGNMENT = 16
 
 
 def fold_constants(frozen: FrozenGraph) -> int:
@@ -31,7 +31,7 @@ def fold_constants(frozen: FrozenGraph) -> int:
             continue
         if _is_pure(node) and not is_reserved(node) and _has_affordable_value(node):
             args, kwargs = map_arg((node.args, node.kwargs), recipes.__getitem__)
-            recipes[node] = frozen.derive(node.target, *args, **kwargs)
+            recipes[node] = derive(node.target, *args, **kwargs)
             folded.append(node)
 
     # Inductor generates what needs no weight, such as arange, more cheaply than it loads it.
@@ -105,10 +105,18 @@ def _stored_bytes(value: Any) -> int:
     return 0
 
 
+def align_weights(frozen: FrozenGraph) -> None:
+    """Copy the GPU weights that start anywhere, as the pieces of a flat vector do."""
+    for node in frozen.graph.find_nodes(op="get_attr"):
+        source = frozen.recipes.get(node)
+        if isinstance(source, Source) and (recipe := _aligned(frozen, node)) is not source:
+            frozen.replace(node, frozen.constants([recipe])[0])
+
+
 def _aligned(frozen: FrozenGraph, node: Node) -> Recipe:
     """Generated GPU kernels take every constant to be aligned, which a slice need not be."""
     value, recipe = value_of(node), frozen.recipes[node]
     on_gpu = isinstance(value, torch.Tensor) and value.is_cuda
     if on_gpu and value.storage_offset() * value.element_size() % KERNEL_ALIGNMENT:
-        return frozen.derive(torch.clone, recipe)
+        return derive(torch.clone, recipe)
     return recipe

@@ -31,7 +31,7 @@ from .._graph.layers import (
     scale_channels,
 )
 from .._options import DeclinedError
-from .._weights.recipes import Recipe
+from .._weights.recipes import Recipe, derive
 
 aten = torch.ops.aten
 
@@ -132,14 +132,14 @@ def _fold(frozen: FrozenGraph, affine: Affine, rewrite: str) -> None:
     for layer in consumers:
         frozen.options.check(rewrite, rounding_cost(frozen, layer) or copy_cost(frozen, layer))
         steps = [operation.step for operation in affine.operations]
-        scale, shift = compose(frozen, steps, layer.input_width, layer.device)
+        scale, shift = compose(steps, layer.input_width, layer.device)
         if shift and (layer.is_padded or layer.is_transposed):
             raise DeclinedError("the shift would not reach the convolution's padding")
         if rewrite == "fold_batch_norm_forward":
             if value_of(affine.source).dtype != layer.dtype:
                 raise DeclinedError("the input would be rounded before it is normalised")
-            _, offset = compose(frozen, steps[:2], layer.input_width, layer.device)
-            shift = frozen.derive(_checked_shift, shift, offset, MAX_OFFSET[layer.dtype])
+            _, offset = compose(steps[:2], layer.input_width, layer.device)
+            shift = derive(_checked_shift, shift, offset, MAX_OFFSET[layer.dtype])
         new_parts.append(_folded_parts(frozen, layer, scale, shift))
 
     # Any layer's constants may still decline, so all are computed before the first edit.
@@ -158,9 +158,9 @@ def _folded_parts(
     weight, bias = exact_weight(frozen, layer), exact_bias(frozen, layer)
     in_axis = 1 - layer.out_axis
     if shift:
-        products = frozen.derive(scale_channels, weight, shift, in_axis, layer.groups)
-        bias = frozen.derive(_plus_sums, bias, products, layer.out_axis)
-    scaled = scale and frozen.derive(scale_channels, weight, scale, in_axis, layer.groups)
+        products = derive(scale_channels, weight, shift, in_axis, layer.groups)
+        bias = derive(_plus_sums, bias, products, layer.out_axis)
+    scaled = scale and derive(scale_channels, weight, scale, in_axis, layer.groups)
     return round_parts(frozen, layer, scaled, bias if shift or layer.bias else None)
 
 

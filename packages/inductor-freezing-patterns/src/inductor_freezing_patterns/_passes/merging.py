@@ -23,6 +23,8 @@ from .._graph.layers import (
     rounding_cost,
 )
 from .._options import DeclinedError
+from .._weights.lending import source_of
+from .._weights.recipes import Source, derive
 
 aten = torch.ops.aten
 
@@ -58,7 +60,7 @@ def add_summed_layers(frozen: FrozenGraph) -> int:
             check_bias(frozen, left)
             check_bias(frozen, right)
             weight, bias = (
-                frozen.derive(torch.add, exact(frozen, left), exact(frozen, right))
+                derive(torch.add, exact(frozen, left), exact(frozen, right))
                 for exact in (exact_weight, exact_bias)
             )
             parts = round_parts(frozen, left, weight, bias if left.bias or right.bias else None)
@@ -137,12 +139,14 @@ def _merge(frozen: FrozenGraph, members: Sequence[Layer]) -> None:
         frozen.recipes[layer.weight] if layer.alpha == 1 else exact_weight(frozen, layer)
         for layer in ordered
     ]
-    weight = frozen.derive(_joined, weights, first.out_axis, first.groups, padding)
+    weight = derive(_joined, weights, first.out_axis, first.groups, padding)
     bias = None
     if any(layer.bias for layer in members):
         biases = [exact_bias(frozen, layer) for layer in ordered]
-        bias = frozen.derive(_joined, biases, 0, first.groups, padding)
-    merged = emit(frozen, first, round_parts(frozen, first, weight, bias))
+        bias = derive(_joined, biases, 0, first.groups, padding)
+    parts = round_parts(frozen, first, weight, bias)
+    parts[0].pieces = _pieces(frozen, ordered)
+    merged = emit(frozen, first, parts)
 
     # oneDNN fuses a ReLU into the layer, but only if no slice comes between them.
     results, relus = [layer.node for layer in ordered], _relus(ordered)
@@ -159,6 +163,18 @@ def _merge(frozen: FrozenGraph, members: Sequence[Layer]) -> None:
         start += width
     for result, piece in zip(results, pieces, strict=True):
         frozen.replace(result, piece)
+
+
+def _pieces(frozen: FrozenGraph, members: Sequence[Layer]) -> tuple[Source, ...]:
+    """The linears' own weights, if the merged one is their bytes in a row."""
+    pieces: list[Source] = []
+    for layer in members:
+        source = source_of(frozen.recipes[layer.weight])
+        is_by_rows = value_of(layer.weight).stride() == (1, layer.input_width)
+        if not source or source in pieces or layer.is_conv or layer.alpha != 1 or not is_by_rows:
+            return ()
+        pieces.append(source)
+    return tuple(pieces)
 
 
 def _channels(frozen: FrozenGraph, first: Layer, merged: Node, start: int, width: int) -> Node:

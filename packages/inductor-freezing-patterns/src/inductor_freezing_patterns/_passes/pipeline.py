@@ -8,15 +8,21 @@ from torch.fx import GraphModule
 
 from .. import _compat
 from .._graph.frozen_graph import FrozenGraph
-from .._options import LEDGER, Options
+from .._options import LEDGER
 from .attention_scale import fold_attention_scales
 from .binary_folding import fold_binary_ops
 from .casts import remove_casts
-from .constant_folding import fold_constants
+from .constant_folding import align_weights, fold_constants
 from .forward_folding import fold_forward
 from .merging import add_summed_layers, merge_layers
-from .packing import apply_stock_patterns, pack_linears_for_onednn, protect_added_constants
+from .packing import (
+    apply_stock_patterns,
+    give_onednn_plain_weights,
+    pack_linears_for_onednn,
+    protect_added_constants,
+)
 from .patterns import BINARY_FOLDING, PASSES
+from .repacking import reuse_packed_weights
 
 SPARE_ROUNDS = 100
 
@@ -44,12 +50,11 @@ def prepare_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
     _compat.canonicalize(gm)
 
 
-def run_pipeline(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> FrozenGraph:
-    frozen = FrozenGraph(gm, example_inputs, options)
+def run_pipeline(frozen: FrozenGraph) -> None:
+    gm = frozen.gm
     _fold_until_stable(frozen)
 
-    on_gpu = all(source.tensor.is_cuda for source in frozen.sources)
-    stock_passes = _compat.stock_pattern_passes(with_packing=not on_gpu)
+    stock_passes = _compat.stock_pattern_passes(with_packing=not frozen.is_on_gpu)
     for number in sorted({*range(len(stock_passes)), *PASSES} - {BINARY_FOLDING}):
         matches = _apply_user_patterns(frozen, number)
         if number == 0:
@@ -61,16 +66,18 @@ def run_pipeline(gm: GraphModule, example_inputs: Sequence[Any], options: Option
         if number < len(stock_passes):
             apply_stock_patterns(frozen, stock_passes[number])
 
+    reuse_packed_weights(frozen)
+    give_onednn_plain_weights(frozen)
     # Equal recipes share one constant, so this also removes duplicate packed weights.
     _compat.stable_topological_sort(gm.graph)
     fold_constants(frozen)
+    align_weights(frozen)
     protect_added_constants(frozen)
     gm.graph.eliminate_dead_code()
     frozen.drop_unused_attributes()
     gm.graph.lint()
     gm.recompile()
     frozen.report_declined()
-    return frozen
 
 
 def _fold_until_stable(frozen: FrozenGraph) -> None:

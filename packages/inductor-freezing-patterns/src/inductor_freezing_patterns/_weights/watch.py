@@ -1,139 +1,151 @@
-"""Keeps a compiled graph's constants in step with the weights that they were made from."""
+"""Checks, before each call of a frozen graph, that its constants are current."""
 
-import collections
-import itertools
+import ctypes
+import hashlib
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
 
-from .._options import LEDGER, DeclinedError
-from .recipes import Recipe, Source, evaluate, real_tensors
+from .._options import LEDGER
+from .constant import GRAVEYARD, Constant
+from .headers import INLINE_DIMS, Headers
+from .recipes import derive
+from .store import STORE
+from .weight import Weight
 
-Seen = tuple[torch.Tensor, int, int | None]
-"""A tensor with its version and, unless it is a witness, its address."""
+WATCHES: weakref.WeakSet["WeightWatch"] = weakref.WeakSet()
+"""Those that Dynamo holds as guards."""
+
+
+class _Call(threading.local):
+    """Passes from a guard to the graph that runs next in its thread."""
+
+    epoch: list[Any] | None = None
+
+
+_call = _Call()
 
 
 class WeightWatch:
-    """A Dynamo guard. It passes if the constants are current, or could be made so in place.
+    """A Dynamo guard. It passes if the constants are current, or could be made so.
 
-    ``constants`` is None if the compiled code holds values that no recipe covers; then any change
-    costs a recompile. A witness is a tensor whose version moves when its sources are written,
-    although their own versions do not.
+    ``kept`` are tensors that nothing else holds. ``fixed`` are the constants that the compiled code
+    cannot follow to other memory.
     """
 
     def __init__(
-        self,
-        sources: Iterable[Source],
-        constants: Mapping[Recipe, torch.Tensor] | None,
-        witnesses: Iterable[tuple[torch.Tensor, Sequence[torch.Tensor]]],
+        self, constants: Collection[Constant], kept: object, *, fixed: Collection[Constant]
     ) -> None:
-        self._constants = constants
-        # Tensors that share memory need not share a version counter.
-        by_storage = collections.defaultdict(list)
-        for source in filter(lambda source: can_watch(source.tensor), sources):
-            by_storage[_storage(source.tensor)].append(source)
-        stored = [source.tensor for group in by_storage.values() for source in group]
-        self._seen: list[Seen] = [(tensor, tensor._version, tensor.data_ptr()) for tensor in stored]
-        self._affected = [group for group in by_storage.values() for _ in group]
-        for witness, tensors in witnesses:
-            affected = [s for t in tensors if can_watch(t) for s in by_storage.get(_storage(t), ())]
-            if affected and not witness.is_inference():
-                self._seen.append((witness, witness._version, None))
-                self._affected.append(affected)
-        self._positions = {id(seen[0]): index for index, seen in enumerate(self._seen)}
-        self._lock = threading.Lock()
-        self._is_spent = False
-        OPTIMIZER_HOOK.add(self)
+        self._weights = list({weight for constant in constants for weight in constant.weights})
+        self._held: object = (constants, kept)
+        self._fixed = weakref.WeakSet(fixed)
+        self._snapshot: _Snapshot | None = None
+        self._failure: str | None = None
+        # Dynamo insists that the call being compiled passes, whatever was written meanwhile.
+        self._first_call: tuple[int, object] | None = (threading.get_ident(), self._held)
+        self._is_reported = False
+        for constant in constants:
+            constant.watches.add(self)
+        for failure in {constant.failure for constant in constants}:
+            if failure:
+                self.expire(failure)
 
     def __call__(self, frame_locals: object) -> bool:
-        # This runs before every call, and a plain loop is faster than comparing lists.
-        for tensor, version, address in self._seen:
-            if tensor._version != version or (address is not None and tensor.data_ptr() != address):
-                return self._catch_up()
-        return not self._is_spent
+        _call.epoch = GRAVEYARD.epoch
+        snapshot = self._snapshot
+        if (snapshot and snapshot.holds()) or self._catch_up():
+            return True
+        if self._first_call and self._first_call[0] == threading.get_ident():
+            return True
+        _call.epoch = None
+        return False
 
-    def mark_changed(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in tensors:
-            if (position := self._positions.get(id(tensor))) is not None:
-                self._seen[position] = (tensor, -1, self._seen[position][2])
+    def around(self, compiled: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """The graph as a function that keeps its constants alive while it runs."""
+
+        def run(args: list[Any]) -> Any:
+            if _call.epoch is None and not self(None):  # The caller has skipped Dynamo's guards.
+                raise RuntimeError(f"this frozen graph must be compiled again: {self._failure}")
+            _held = _call.epoch, self._first_call
+            _call.epoch = self._first_call = None
+            return compiled(args)
+
+        return run
+
+    def expire(self, reason: str) -> None:
+        """Fail from now on, and let the constants go. The collector may call this at any time."""
+        if self._failure is None:
+            self._failure, self._snapshot = reason, None
+            held, self._held, self._weights = self._held, None, []
+            GRAVEYARD.bury(held)
+
+    def constant_has_moved(self, constant: Constant) -> None:
+        if constant in self._fixed:
+            self.expire("a weight has moved to other memory, and the graph holds its address")
 
     def _catch_up(self) -> bool:
-        with self._lock:
-            if self._is_spent:
+        with STORE.lock:
+            was_live = self._failure is None
+            if was_live and STORE.catch_up(self._weights) and self._failure is None:
+                LEDGER.applied("weight refresh")
+            is_settled = not any(w.memory.writers and w.is_copied for w in self._weights)
+            self._snapshot = _Snapshot.of(self._weights) if is_settled else None
+            if self._failure is None:
+                return True
+            self._snapshot = None
+            if not self._is_reported:
+                self._is_reported = True
+                LEDGER.declined("weight refresh", f"compiling again: {self._failure}")
+            return False
+
+
+class _Snapshot:
+    """What the weights looked like, in the form that is quickest to compare."""
+
+    def __init__(self, weights: list[Weight], tensors: list[torch.Tensor]) -> None:
+        self._generation, self._headers = STORE.generation, Headers(tensors)
+        pairs = list(zip(weights, tensors, strict=True))
+        self._versions = [(w.tensor, tensor._version) for w, tensor in pairs if w.is_copied]
+        self._many_dims = [w for w, tensor in pairs if tensor.dim() > INLINE_DIMS]
+
+    @classmethod
+    def of(cls, weights: list[Weight]) -> "_Snapshot | None":
+        """None if another thread has changed a weight since the store looked."""
+        tensors = [weight.tensor() for weight in weights]
+        if any(tensor is None for tensor in tensors):
+            return None
+        snapshot = cls(weights, tensors)
+        is_late = any(w.has_moved() or (w.is_copied and w.was_written()) for w in weights)
+        return None if is_late else snapshot
+
+    def holds(self) -> bool:
+        # This runs before every call, and plain loops are faster than comparing lists.
+        for reference, version in self._versions:
+            tensor = reference()
+            if tensor is None or tensor._version != version:
                 return False
-            try:
-                self._refresh()
-            except Exception as error:  # such as a lack of memory, half way through
-                LEDGER.declined("weight refresh", f"compiling again: {error}")
-                self._is_spent, self._constants = True, None
-            return not self._is_spent
-
-    def _refresh(self) -> None:
-        if any(at is not None and tensor.data_ptr() != at for tensor, _, at in self._seen):
-            raise DeclinedError("a weight has moved to other memory")
-        current = [(tensor, tensor._version, address) for tensor, _, address in self._seen]
-        moved = [new[1] != old[1] for new, old in zip(current, self._seen, strict=True)]
-        changed = {s for group in itertools.compress(self._affected, moved) for s in group}
-        if any(_layout(source.tensor) != _layout(source.alias) for source in changed):
-            raise DeclinedError("a weight has changed its shape or layout")
-        if self._constants is None:
-            raise DeclinedError("a pattern or kernel from elsewhere has used the weights' values")
-        stale = [recipe for recipe in self._constants if not changed.isdisjoint(recipe.sources)]
-        for recipe, value in evaluate(stale):
-            _overwrite(self._constants[recipe], value)
-        self._seen = current
-        LEDGER.applied("weight refresh")
+        for weight in self._many_dims:
+            if weight.has_moved():
+                return False
+        # The generation comes last, because the store moves it before it sets a mark again.
+        return self._headers.are_unchanged() and self._generation == STORE.generation
 
 
-def can_watch(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_inference()
+def fingerprints(weights: Collection[Weight]) -> list[Constant]:
+    """For code that has the weights' values built in: constants that fail if a value changes.
+
+    A mark also goes when a weight is only read, as by ``torch.save``, which is worth no recompile.
+    """
+    constants = list(STORE.constants([derive(_digest, weight) for weight in weights], {}).values())
+    for constant in constants:
+        constant.is_fixed = True
+    return constants
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def _overwrite(constant: torch.Tensor, value: torch.Tensor) -> None:
-    """Give the constant a new value at its old address, which CUDA graphs have recorded."""
-    with real_tensors():
-        if constant.is_mkldnn:
-            constant.data = value  # MKL's packed form does not survive being copied.
-        elif _layout(constant) != _layout(value):
-            raise DeclinedError("a constant has changed its layout")
-        elif _storage(constant) != _storage(value):  # else both are views of the model's tensor
-            constant.untyped_storage().copy_(value.untyped_storage())
-
-
-class _OptimizerHook:
-    """Fused optimizers, and those that write through ``.data``, move no version counter."""
-
-    def __init__(self) -> None:
-        self.watches: weakref.WeakSet[WeightWatch] = weakref.WeakSet()
-        self._handle: RemovableHandle | None = None
-
-    def add(self, watch: WeightWatch) -> None:
-        self.watches.add(watch)
-        if self._handle is None:
-            self._handle = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
-
-    def remove_if_unused(self) -> None:
-        if self._handle is not None and not self.watches:
-            self._handle.remove()
-            self._handle = None
-
-    def _stepped(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        for watch in list(self.watches):
-            for group in optimizer.param_groups:
-                watch.mark_changed(group["params"])
-
-
-OPTIMIZER_HOOK = _OptimizerHook()
+def _digest(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.contiguous().cpu()
+    content = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8, device="cpu")

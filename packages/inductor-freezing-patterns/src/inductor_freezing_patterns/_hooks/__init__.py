@@ -1,0 +1,1 @@
+"""Where the package meets Dynamo, Inductor and AOTInductor."""

@@ -1,10 +1,13 @@
 """``generate()`` under ``fuse``: the first reply, the time per token, and the guards' cost."""
 
 import functools
+import statistics
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from fusing import load, replays, settle
@@ -76,6 +79,7 @@ class Bench:
 
         from dvm_graph_fusion._routes.fuse.modules import fused_of
 
+        in_a_reply = self._time_in_reply(fused_of(self.model).latest.guards)
         calls = []
         cache = StaticCache(self.eager.config, max_cache_len=self.prompt.shape[1] + TOKENS - 1)
         with self.eager.register_forward_pre_hook(
@@ -90,7 +94,22 @@ class Bench:
         guards = fused_of(self.model).latest.guards
         match = functools.partial(guards.match, (self.model, args, kwargs))
         assert match() is not None, "the latest recording does not match a decode step"
-        return {"guards µs": interleaved({"": lambda: seconds(match, "cpu", 100)}, 9)[""] * 1e6}
+        in_a_loop = interleaved({"": lambda: seconds(match, "cpu", 100)}, 9)[""]
+        return {"guards µs": in_a_loop * 1e6, "guards in a reply µs": in_a_reply * 1e6}
+
+    def _time_in_reply(self, guards: Any) -> float:
+        """There, the rest of each step has pushed what they read out of the processor's caches."""
+        times, match = [], guards.match
+
+        def timed(root: Any) -> Any:
+            start = time.perf_counter()
+            loaded = match(root)
+            times.append(time.perf_counter() - start)
+            return loaded
+
+        with mock.patch.object(guards, "match", timed):
+            self.generate(self.model, TOKENS, **self.options)
+        return statistics.median(times)
 
 
 def run(device: str, cases: Any, jobs: int, cache: Path) -> Iterator[Row]:
@@ -104,7 +123,7 @@ def run(device: str, cases: Any, jobs: int, cache: Path) -> Iterator[Row]:
         workers = {way: worker for way, worker in workers.items() if first[way]}
         workers = _call_all(workers, "settle")
         timers = {way: functools.partial(w.call, "time_reply") for way, w in workers.items()}
-        times = interleaved(timers, 3)
+        times = interleaved(timers, 5)
         for way, worker in workers.items():
             row = {"way": way, "first reply s": first[way], "ms a token": times[way] / TOKENS * 1e3}
             if EAGER in workers:

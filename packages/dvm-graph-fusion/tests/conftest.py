@@ -37,6 +37,13 @@ def machine(request):
 
 
 @pytest.fixture
+def decoding(monkeypatch):
+    """The CPU takes the products, attention and writes that a GPU does."""
+    for name in ("sums_vector_products", "attends_by_sums", "aborts_on_faults"):
+        monkeypatch.setattr(TARGETS["cpu"], name, True)
+
+
+@pytest.fixture
 def stacking(device):
     """How many calls it takes until small kernels are stacked.
 

@@ -9,6 +9,7 @@ import torch
 from support import DTYPES
 
 from dvm_graph_fusion._frontend.rules import RULES
+from dvm_graph_fusion._frontend.rules.attention import LOOKING_BACK
 
 # 1.3 is in no float dtype, 70000 is beyond float16, 2^40 beyond int32 and 1e39 beyond float32.
 NUMBERS = (True, 0, -0.0, 2, -3, 1.3, 70000, 2**40, 1e39)
@@ -28,6 +29,7 @@ COLUMN = Operand((ROWS, 1), is_positive=True)
 POSITIVE_ROW = Operand((COLUMNS,), is_positive=True)
 MASK = Operand(dtype=torch.bool)
 LABELS = Operand((ROWS,), torch.int64, is_positive=True)
+ONE_LABEL = LABELS._replace(shape=(1,))
 
 BY_NAME = {
     "condition": MASK,
@@ -75,6 +77,15 @@ BY_NAME = {
 BY_OP = {
     "aten.bmm.default": {"self": Operand((2, ROWS, 8)), "mat2": Operand((2, 8, COLUMNS))},
     "aten.addmm.default": {"self": ROW},
+    "aten.arange.default": {"dtype": torch.int64},
+    "aten.arange.start": {"start": -3, "dtype": torch.int64},
+    "aten.arange.start_step": {"start": 70, "step": -2, "dtype": torch.int64},
+    "aten.embedding.default": {"weight": Operand((COLUMNS, ROWS)), "indices": LABELS},
+    "aten.index_select.default": {"index": LABELS},
+    "aten.index.Tensor": {"indices": [None, LABELS]},
+    "aten.gather.default": {"index": LABELS._replace(shape=(ROWS, 5))},
+    "aten.index_copy.default": {"index": ONE_LABEL, "source": COLUMN},
+    "aten.index_put.default": {"indices": [None, ONE_LABEL], "values": COLUMN},
     "aten.permute.default": {"dims": [1, 0]},
     "aten.select_backward.default": {"grad_output": Operand((ROWS,))},
     "aten.masked_fill.Tensor": {"value": SINGLE},
@@ -94,7 +105,8 @@ BY_OP = {
 SAVED = ("mean", "rstd", "save_mean", "save_invstd")
 # These are torch_npu's, and are tested on its rigs.
 ON_ASCEND = [name for name in RULES if name.startswith("npu.") or name == "aten.matmul.default"]
-NAMES = [name for name in RULES if name not in ON_ASCEND]
+# Attention is taken only with a mask that other ops make. test_decoding.py tries it.
+NAMES = [name for name in RULES if name not in (*ON_ASCEND, *LOOKING_BACK)]
 
 
 def op_named(name):

@@ -82,10 +82,10 @@ def assert_same(actual, expected, **tolerances):
             assert [ours.stride(d) for d in dims] == [eager.stride(d) for d in dims]
 
 
-def check(function, *args, left=(), kernels=None, dynamic=False, **tolerances):
+def check(function, *args, left=(), kernels=None, dynamic=False, deny=(), **tolerances):
     """The function matches eager, leaves its inputs alone, and only ``left`` stays with ATen."""
     before = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
-    fused = Fused(function, *args, dynamic=dynamic)
+    fused = Fused(function, *args, dynamic=dynamic, deny=deny)
     assert_same(fused(*args), function(*args), **tolerances)
     torch.testing.assert_close(list(args), before, rtol=0, atol=0, equal_nan=True)
     assert [name.split(".")[1] for name in fused.left] == list(left), fused.declined

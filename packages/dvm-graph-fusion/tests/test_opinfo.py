@@ -27,7 +27,7 @@ torch.ops.aten._safe_softmax.default native_layer_norm native_dropout_backward c
 constant_pad_nd slice_scatter mm bmm addmm nn.functional.relu nn.functional.gelu
 nn.functional.silu nn.functional.leaky_relu nn.functional.hardtanh nn.functional.layer_norm
 nn.functional.rms_norm nn.functional.group_norm nn.functional.nll_loss
-nn.functional.max_pool2d
+nn.functional.max_pool2d nn.functional.embedding index_select gather index_copy index_put
 """.split()  # noqa: SIM905
 OTHER_VARIANTS = (
     "reduction_with_dim",
@@ -57,6 +57,9 @@ EXCEPTIONS = (
     "a scaled 16-bit product",
     "its indices are used",
     "a window ",
+    "an index into a single number",
+    "several indices at once",
+    "a write that adds",
     "its region would have no tensor input",
 )
 # Given an infinity, eager's running mean and folded weights give NaN where the formula does not.
@@ -197,6 +200,8 @@ def run_sample(op, call):
     for name, reason in fused.declined:
         if name == "aten.nll_loss2d_forward.default":
             return "left to ATen: a loss over more than two dims"
+        if name == "aten.embedding_renorm.default":
+            return "left to ATen: an embedding's max_norm"
         for exception in EXCEPTIONS:
             if reason.startswith(exception):
                 return f"left to ATen: {exception.strip()}"

@@ -52,9 +52,8 @@ def test_a_dead_input_is_reused_and_a_live_one_is_not():
         dead, live = (torch.nn.functional.embedding(n, table) for n in (ids, ids.flip(0)))
         return (live * dead).cumsum(0), live
 
-    fused = check(
-        function, sample((9, 4)), torch.arange(6), left=["flip", "embedding", "embedding", "cumsum"]
-    )
+    left = ["flip", "embedding", "embedding", "cumsum"]
+    fused = check(function, sample((9, 4)), torch.arange(6), left=left, deny=["embedding"])
     assert fused.programs[0].donated == (1,)
     assert [a.donor for a in fused.regions[0]._machine.last_plan.allocations] == [1]
 

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
+from dvm_graph_fusion._frontend.rules.indexing import WRITES
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
 
@@ -20,6 +21,7 @@ EXACT = """
 add sub rsub mul eq ne lt le gt ge maximum minimum clamp clamp_min clamp_max hardtanh relu
 leaky_relu where masked_fill neg abs sign sgn floor ceil trunc round threshold_backward
 leaky_relu_backward copy _to_copy full_like fill constant_pad_nd cat floor_divide remainder
+arange embedding index_select index gather index_copy index_put
 """.split()  # noqa: SIM905
 FIRST_RESULT_ONLY = (
     "aten.max_pool2d_with_indices.default",
@@ -101,7 +103,7 @@ def outcome(name, dtype, arguments, device, fake_mode):
     graph = traced(op, args, kwargs, device, fake_mode)
     if graph is None:
         return "not traced"
-    programs = fuse_graph(graph, Options(), add_region_call, donate=False).programs
+    programs = fuse_graph(graph, Options(), add_region_call, donate=name in WRITES).programs
     if not any(name in program.origins for program in programs):
         return "declined"
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

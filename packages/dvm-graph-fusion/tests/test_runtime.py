@@ -94,7 +94,13 @@ def test_malformed_bytecode_is_refused(damage, problem):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x, n: (x * n).softmax(1), lambda x, n: (x.long() // n).sum(0)]
+    "function",
+    [
+        lambda x, n: (x * n).softmax(1),
+        lambda x, n: (x.long() // n).sum(0),
+        lambda x, n: (x[:, :40] + x.index_select(1, n[:40])).softmax(1),
+        lambda x, n: x.t().index_select(0, n[:40]).exp(),
+    ],
 )
 def test_randomly_damaged_bytecode_is_refused_or_harmless(function):
     """The sanitizer session is what shows that the accepted ones stay in bounds."""

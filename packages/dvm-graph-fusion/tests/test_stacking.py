@@ -66,7 +66,7 @@ def test_a_kernel_that_overwrites_waits_for_the_other_readers(device, stacking):
 
     args = sample((9, 4)), torch.arange(6), sample((3,)), sample((5,))
     args = [arg.to(device) for arg in args]
-    fused = check(overwriting, *args, left=["embedding"])
+    fused = check(overwriting, *args, left=["embedding"], deny=["embedding"])
     assert any(a.donor >= 0 for a in fused.regions[0]._machine.last_plan.allocations)
     assert stack_sizes(fused.programs[0], [F.embedding(args[1], args[0]), *args[2:]]) == [3, 1]
     for _ in range(stacking):

@@ -166,9 +166,13 @@ class DividerRecord(ctypes.Structure):
 class OperandRecord(ctypes.Structure):
     _fields_ = (
         ("address", c_longlong),  # in a plan, an offset in elements; at launch, a pointer
-        ("buffer", c_int),
-        ("kind", c_int),
-        ("split_stride", c_longlong),
+        ("buffer", c_short),
+        ("kind", c_ubyte),
+        # If this is not 0, each element is further on by that operand's element times the stride.
+        ("index", c_ubyte),
+        ("index_size", c_int),
+        ("index_stride", c_int),
+        ("split_stride", c_int),
         ("lane_stride", c_longlong),
         ("strides", c_longlong * MAX_AXES),
     )

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from .._ir.dtypes import BOOL, FLOAT, INT, DType, RegisterType
 from .._ir.ops import OPS, REDUCTIONS
-from .._ir.program import Program, Value
+from .._ir.program import VIEWS, Program, Value
 from .._ir.sizes import Shape, Size, at_most, exact_quotient, product
 from . import indexing
-from .bytecode import Place
+from .bytecode import MAX_AXES, Place
 from .indexing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
-from .kernel import CONSTANTS, Access, Kernel, Node, Store
+from .kernel import CONSTANTS, Access, Kernel, Lookup, Node, Store
 
 
 class Home(NamedTuple):
@@ -25,7 +25,8 @@ class Home(NamedTuple):
 class Task(NamedTuple):
     """Store ``value[forms]`` at ``place`` in a buffer, for each point of a loop nest.
 
-    For a reduction, the loop nest and the forms are those of its operand.
+    For a reduction, the loop nest and the forms are those of its operand. For a scatter, they are
+    those of its source, which is then the value.
     """
 
     value: int
@@ -34,6 +35,17 @@ class Task(NamedTuple):
     buffer: int
     place: Form
     reduces: bool = False
+    scatter: "Scatter | None" = None
+
+
+class Scatter(NamedTuple):
+    places: int
+    """The value that is its index."""
+    dim: int
+    size: Size
+    stride: Size
+    after: int
+    """The last kernel that fills the buffer beforehand."""
 
 
 class DoesNotFitError(Exception):
@@ -67,6 +79,7 @@ class Draft:
         self.inherited = 0
         self.shares_work = False
         """Whether the latest task used something that was here before it."""
+        self.is_reducing = False
 
     def clone(self) -> "Draft":
         clone = copy.copy(self)
@@ -105,31 +118,34 @@ class Draft:
         return task._replace(sizes=tuple(self.sizes), forms=tuple(index), place=place)
 
     def _split_axis(self, axis: int, inner: Size) -> None:
+        if any(axis in s.access.lookup.places.axes for s in self.stores if s.access.lookup):
+            raise DoesNotFitError
         outer = exact_quotient(self.sizes[axis], inner)
         assert outer is not None
         forms = {later: along(later + 1) for later in range(axis + 1, len(self.sizes))}
         forms[axis] = Form(((axis, inner), (axis + 1, 1)))
         self.sizes[axis : axis + 1] = outer, inner
         self.reduced = indexing.axes_of(indexing.substitute(tuple(map(along, self.reduced)), forms))
-
-        def moved(access: Access) -> Access:
-            return access._replace(forms=indexing.substitute(access.forms, forms))
-
         self.nodes = {
-            node._replace(attr=moved(node.attr)) if node.op == "load" else node: position
+            node._replace(attr=node.attr.substituted(forms))
+            if node.op == "load"
+            else node: position
             for node, position in self.nodes.items()
         }
-        self.stores = [store._replace(access=moved(store.access)) for store in self.stores]
+        self.stores = [
+            store._replace(access=store.access.substituted(forms)) for store in self.stores
+        ]
         self.known = {
             (value, indexing.substitute(index, forms)): node
             for (value, index), node in self.known.items()
         }
 
     def _store(self, task: Task) -> None:
-        value = self.program.values[task.value]
+        value, self.is_reducing = self.program.values[task.value], task.reduces
+        lookup = task.scatter and self._scatter_lookup(task, task.scatter)
         if task.reduces:
             reduced = indexing.axes_of([task.forms[dim] for dim in value.attr])
-            if self.reduced and reduced != self.reduced:
+            if (self.reduced and reduced != self.reduced) or self.kernel().scatters:
                 raise DoesNotFitError
             operand = self._pull(value.args[0], task.forms)
             self.reduced = reduced
@@ -137,7 +153,49 @@ class Draft:
             self.known[task.value, indexing.broadcast(task.forms, value.shape)] = node
         else:
             node = self._pull(task.value, task.forms)
-        self.stores.append(Store(node, Access(task.buffer, value.dtype, (task.place,))))
+        access = Access(task.buffer, value.dtype, (task.place,), lookup=lookup)
+        self.stores.append(Store(node, access))
+
+    def _scatter_lookup(self, task: Task, scatter: Scatter) -> Lookup:
+        gathers = any(node.op == "load" and node.attr.lookup for node in self.nodes)
+        if self.reduced or gathers or self.position <= scatter.after:
+            raise DoesNotFitError
+        # Of equal indices, the last wins on the CPU. Along one axis, the order is certain.
+        if len(task.forms[scatter.dim].terms) > 1:
+            raise NeedsBufferError(scatter.places if task.value in self.homes else task.value)
+        index = self._access(scatter.places, task.forms)
+        self.shares_work |= any(
+            s.access.lookup.places == index for s in self.stores if s.access.lookup
+        )
+        return Lookup(index, scatter.size, (scatter.stride,))
+
+    def _gathered(self, value: Value, index: Index) -> Access:
+        """The source is followed with one more axis, which stands for the index's value."""
+        (source, places), (dim,) = value.args, value.attr
+        size, axis = self.program.values[source].shape[dim], len(self.sizes)
+        looked_up = self._access(places, index)
+        self.sizes.append(size)
+        try:
+            form = ORIGIN if size == 1 else along(axis)
+            access = self._access(source, (*index[:dim], form, *index[dim + 1 :]))
+        except AxisMustSplitError as split:
+            raise NeedsBufferError(source) if split.axis == axis else split from None
+        finally:
+            self.sizes.pop()
+        steps = tuple(dict(form.terms).get(axis, 0) for form in access.forms)
+        return access.substituted({axis: ORIGIN})._replace(lookup=Lookup(looked_up, size, steps))
+
+    def _access(self, position: int, index: Index) -> Access:
+        """Where an element is, of a value that must be in memory or be a view of one that is."""
+        value, home = self.program.values[position], self.homes.get(position)
+        if home is None:
+            if value.op not in VIEWS:
+                raise NeedsBufferError(position)
+            return self._access(value.args[0], self._through_view(position, index))
+        if self.ready.get(home.buffer, -1) >= self.position:
+            raise DoesNotFitError
+        place = index if home.strides is None else (combine(index, home.strides),)
+        return Access(home.buffer, value.dtype, place)
 
     def _pull(self, position: int, index: Index) -> int:
         """The node that holds one element of a value."""
@@ -149,10 +207,15 @@ class Draft:
         return node
 
     def _is_substantial(self, position: int, index: Index) -> bool:
-        """Sharing a constant, or a broadcast weight, is no reason to share a kernel."""
-        missing = set(range(len(self.sizes))) - indexing.axes_of(index)
+        """Sharing a constant, or a broadcast weight, is no reason to share a kernel.
+
+        Sharing the vector of two products is one.
+        """
+        axes = indexing.axes_of(index)
+        missing = set(range(len(self.sizes))) - axes
         is_constant = self.program.values[position].op in CONSTANTS
-        return not is_constant and missing <= self.reduced
+        is_vector = self.is_reducing and bool(self.reduced) and self.reduced <= axes
+        return not is_constant and (missing <= self.reduced or is_vector)
 
     def _compute(self, position: int, index: Index) -> int:
         value = self.program.values[position]
@@ -161,17 +224,18 @@ class Draft:
         if home is not None and self.ready.get(home.buffer, -1) >= self.position:
             # It is stored too late to load. Work that is done once for each row is cheap to repeat.
             is_narrow = self.reduced and not self.reduced & indexing.axes_of(index)
-            if value.op in REDUCTIONS or not is_narrow:
+            if value.op in (*REDUCTIONS, "scatter") or not is_narrow:
                 raise DoesNotFitError
         elif home is not None:
-            place = index if home.strides is None else (combine(index, home.strides),)
-            return self._node(Node("load", (), held_as, Access(home.buffer, value.dtype, place)))
+            return self._node(Node("load", (), held_as, self._access(position, index)))
         assert value.op not in REDUCTIONS, "a reduction has a home before it is used"
         match value.op:
             case "constant" | "size" | "scalar":
                 return self._node(Node(value.op, (), held_as, value.attr[0]))
             case "iota":
                 return self._node(Node("load", (), FLOAT, Access(-1, Place.POSITION, index)))
+            case "gather":
+                return self._node(Node("load", (), held_as, self._gathered(value, index)))
             case "cat":
                 return self._pull(*self._part(position, index))
             case "cast":
@@ -179,16 +243,20 @@ class Draft:
                 return self._cast(self._pull(value.args[0], index), source, value.dtype)
         if value.op in OPS:
             return self._elementwise(value, index)
-        try:
-            source_index = self._through_view(value, index)
-        except NotAffineError:
-            raise NeedsBufferError(position) from None
-        return self._pull(value.args[0], source_index)
+        return self._pull(value.args[0], self._through_view(position, index))
 
-    def _through_view(self, view: Value, index: Index) -> Index:
+    def _through_view(self, position: int, index: Index) -> Index:
+        view = self.program.values[position]
         shape = self.program.values[view.args[0]].shape
         if view.op == "reshape":
-            return indexing.reshape(index, view.shape, shape, self.sizes)
+            try:
+                return indexing.reshape(index, view.shape, shape, self.sizes)
+            except NotAffineError:
+                raise NeedsBufferError(position) from None
+            except AxisMustSplitError:
+                if len(self.sizes) > MAX_AXES:  # The plan may not be able to merge any.
+                    raise NeedsBufferError(position) from None
+                raise
         if view.op == "expand":
             return indexing.broadcast(index, shape)
         if view.op == "permute":

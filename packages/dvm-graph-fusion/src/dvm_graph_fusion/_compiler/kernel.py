@@ -1,6 +1,7 @@
 """A kernel: one loop nest over scalar operations, for any value of the sizes."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from .._ir.dtypes import DType, RegisterType
 from .._ir.ops import REDUCTIONS
 from .._ir.sizes import Shape, Size, argument, contiguous_strides, product
 from .bytecode import Kind
-from .indexing import Form, Index, along, axes_of, combine
+from .indexing import Form, Index, along, axes_of, combine, substitute
 
 # The planner appends the number of parts of a split reduction to the arguments.
 SPLITS = argument(-1)
@@ -29,6 +30,25 @@ class Access(NamedTuple):
     """A dtype, or ``Place.POSITION``."""
     forms: Index
     split_stride: Size = 0
+    lookup: "Lookup | None" = None
+
+    @property
+    def axes(self) -> frozenset[int]:
+        """Those along which it moves."""
+        return axes_of(self.forms + (self.lookup.places.forms if self.lookup else ()))
+
+    def substituted(self, forms: Mapping[int, Form]) -> "Access":
+        lookup = self.lookup and self.lookup._replace(places=self.lookup.places.substituted(forms))
+        return self._replace(forms=substitute(self.forms, forms), lookup=lookup)
+
+
+class Lookup(NamedTuple):
+    """What an integer in memory adds to an access. It must be below ``size``."""
+
+    places: Access
+    size: Size
+    steps: tuple[Size, ...]
+    """Its coefficient in each of the access's forms."""
 
 
 class Node(NamedTuple):
@@ -75,7 +95,7 @@ class Kernel:
         return tuple(wide)
 
     def is_wide(self, access: Access) -> bool:
-        return not self.reduced or bool(axes_of(access.forms) & self.reduced)
+        return not self.reduced or bool(access.axes & self.reduced)
 
     @functools.cached_property
     def depth(self) -> tuple[int, ...]:
@@ -95,9 +115,18 @@ class Kernel:
 
     @functools.cached_property
     def accesses(self) -> tuple[Access, ...]:
-        """The stores, then the loads: the operands of the bytecode, in order."""
-        loads = [node.attr for node in self.nodes if node.op == "load"]
-        return (*(store.access for store in self.stores), *loads)
+        """The stores, the loads, then their indices: the operands of the bytecode, in order."""
+        direct = [store.access for store in self.stores]
+        direct += [node.attr for node in self.nodes if node.op == "load"]
+        return (*direct, *dict.fromkeys(one.lookup.places for one in direct if one.lookup))
+
+    @property
+    def scatters(self) -> bool:
+        return any(store.access.lookup for store in self.stores)
+
+    @property
+    def only_copies(self) -> bool:
+        return len(self.accesses) == 2 and [node.op for node in self.nodes] == ["load"]
 
     def pruned(self, stores: tuple[Store, ...]) -> "Kernel":
         """The kernel with just these stores and the nodes that they need."""

@@ -1,6 +1,7 @@
 """Plans a schedule for real shapes: what to allocate, and the bytecode of each kernel."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from .._ir.sizes import evaluate, evaluate_all
 from .assemble import Code, Style
 from .bytecode import KIND_NUMBERS, MAX_AXES, MAX_OPERANDS
 from .geometry import Axis, Geometry, arrange
-from .kernel import Buffer, Kernel
+from .kernel import Access, Buffer, Kernel
 from .schedule import Schedule
 from .tiling import Tiler, Tiling, Workload
 
 # The machines count rows and tiles in 32 bits, and a tile can be as small as 64 elements.
 MAX_ROW_BITS = 31
 MAX_ELEMENT_BITS = 37
+LARGEST_INT = 2**31 - 1
 
 
 class UnplannableError(Exception):
@@ -75,7 +77,13 @@ class Planner:
         for kernel in self.schedule.kernels:
             geometry, offsets = _locate(kernel, args, strides)
             donors |= self._donors(kernel, geometry, offsets, args)
+            if kernel.only_copies and (target := kernel.stores[0].access.buffer) in donors:
+                copy = _allocation(target, self.schedule.buffers[target], args, donors[target])
+                if copy.is_donor_itself(args):
+                    continue
             tiling = self._tile(kernel, geometry, kernel.single_pass)
+            if kernel.scatters:  # One host thread writes the rows in order.
+                tiling = tiling._replace(grain=LARGEST_INT)
             if tiling.splits == 1:
                 plan.launches.append(self._encode(kernel, geometry, offsets, tiling, args))
             else:
@@ -157,13 +165,27 @@ class Planner:
         operands = record.operands
         for number, (access, offset, lane_stride, strides) in enumerate(columns):
             kind, split_stride = KIND_NUMBERS[access.kind], evaluate(access.split_stride, args)
-            operands[number] = offset, access.buffer, kind, split_stride, lane_stride, strides
+            place = offset, access.buffer, kind, *_lookup_fields(kernel, access, args)
+            operands[number] = *place, split_stride, lane_stride, strides
         return Launch(bytes(record), kernel, geometry, tiling, code)
 
 
 def _allocation(number: int, buffer: Buffer, args: Sequence[Any], donor: int) -> Allocation:
     shape, strides = evaluate_all(buffer.shape, args), evaluate_all(buffer.strides, args)
     return Allocation(number, shape, strides, torch_dtype(buffer.dtype), donor)
+
+
+def _lookup_fields(kernel: Kernel, access: Access, args: Sequence[Any]) -> tuple[int, int, int]:
+    """The number of its index's operand, the index's size and its stride."""
+    if access.lookup is None:
+        return 0, 0, 0
+    index, size, steps = access.lookup
+    is_argument = access.buffer < len(args) and isinstance(args[access.buffer], torch.Tensor)
+    strides = args[access.buffer].stride() if is_argument else (1,)
+    stride = sum(map(operator.mul, strides, evaluate_all(steps, args)))
+    if not 0 < evaluate(size, args) <= LARGEST_INT or stride > LARGEST_INT:
+        raise UnplannableError("an indexed dim is empty, or its size or stride is 2^31 or more")
+    return kernel.accesses.index(index), evaluate(size, args), stride
 
 
 def _locate(

@@ -9,23 +9,18 @@ from dataclasses import dataclass, replace
 
 from .._ir.ops import OPS, REDUCTIONS
 from .._ir.program import Program, Value
-from .._ir.sizes import Shape, Size, contiguous_strides, product
+from .._ir.sizes import Shape, Size, contiguous_strides, product, replaced
 from . import indexing
+from .bands import band_heights
 from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
-from .draft import DoesNotFitError, Draft, Home, NeedsBufferError, Task
+from .draft import DoesNotFitError, Draft, Home, NeedsBufferError, Scatter, Task
 from .indexing import ORIGIN, Form, Index, along, combine
+from .keeping import gathers_apart, worth_keeping
 from .kernel import CONSTANTS, Buffer, Kernel, Store
 from .listing import longest_listing
 
 # A task tries to join only so many kernels, which keeps scheduling linear.
 RECENT_KERNELS = 6
-# A value is computed inline only while its expression stays this small.
-MAX_INLINE_VALUES = 48
-MAX_INLINE_LOADS = 12
-# Storing a shared value and loading it again moves as much memory as two loads.
-MAX_REPEATED_LOADS = 2
-# A broadcast value is computed again for every element that reads it, if it is this cheap.
-MAX_REPEATED_WORK = 3
 # Reductions longer than this are worth spreading over many threads when there are few of them.
 LONG_ROW = 1 << 17
 FEW_ROWS = 32
@@ -56,6 +51,9 @@ class _Scheduler:
         self.ready: dict[int, int] = {}
         self.buffers: dict[int, Buffer] = {}
         self.drafts: list[Draft] = []
+        self.copies: list[Draft] = []
+        """Of the arguments that are scattered into. They run first, and no other work joins them,
+        so that one which would copy an argument onto itself can be left out."""
         self.products: list[tuple[int, ...]] = []
         for position, value in enumerate(self.values):
             if value.op == "tensor":
@@ -64,12 +62,14 @@ class _Scheduler:
                 self.homes[position] = Home(len(program.arguments) + len(self.products), None)
                 self.products.append(tuple(self.values[arg].attr[0] for arg in value.args))
         self.first_buffer = len(program.arguments) + len(self.products)
+        self.band_heights = band_heights(program)
 
     def run(self) -> Schedule:
         wanted: dict[int, list[int]] = {}
         for number, output in enumerate(self.program.outputs):
             wanted.setdefault(output.value, []).append(number)
-        kept = _worth_keeping(self.program)
+        apart = gathers_apart(self.values)
+        kept = worth_keeping(self.program, apart)
         outputs: dict[int, int] = {}
         for position, value in enumerate(self.values):
             for number in wanted.get(position, ()):
@@ -83,7 +83,7 @@ class _Scheduler:
                 self._materialize(position, contiguous_strides(value.shape))
 
         output_buffers = tuple(outputs[number] for number in range(len(outputs)))
-        kernels = self._finished_kernels(set(output_buffers))
+        kernels = self._finished_kernels({*output_buffers, *(self.homes[n].buffer for n in apart)})
         written = {store.access.buffer for kernel in kernels for store in kernel.stores}
         buffers = {number: self.buffers[number] for number in sorted(written)}
         kernels = self._with_donors(kernels, output_buffers)
@@ -94,11 +94,30 @@ class _Scheduler:
         value = self.values[position]
         buffer = self.first_buffer + len(self.buffers)
         self.buffers[buffer] = Buffer(value.shape, strides, value.dtype)
-        tasks = self._tasks(position, strides, buffer, piecewise)
-        while tasks:
-            tasks = self._place(tasks[0]) + tasks[1:]
+        if value.op == "scatter" and position not in self.homes:
+            self._scatter(value, strides, buffer)
+        else:
+            self._place_all(self._tasks(position, strides, buffer, piecewise))
         self.homes.setdefault(position, Home(buffer, strides))
         return buffer
+
+    def _scatter(self, value: Value, strides: Shape, buffer: int) -> None:
+        (base, index, source), (dim,) = value.args, value.attr
+        whole = _identity(value.shape)
+        fill = Task(base, value.shape, whole, buffer, combine(whole, strides))
+        if self.values[base].op == "tensor":
+            self.copies.append(Draft(self.program, self.homes, self.ready, 0))
+            self.copies[-1].start(fill)
+        else:
+            self._place_all([fill])
+        shape, after = self.values[source].shape, self.ready.get(buffer, -1)
+        place = combine(_identity(shape), replaced(strides, dim, 0))
+        scatter = Scatter(index, dim, value.shape[dim], strides[dim], after)
+        self._place_all([Task(source, shape, _identity(shape), buffer, place, scatter=scatter)])
+
+    def _place_all(self, tasks: list[Task]) -> None:
+        while tasks:
+            tasks = self._place(tasks[0]) + tasks[1:]
 
     def _tasks(self, position: int, strides: Shape, buffer: int, piecewise: bool) -> list[Task]:
         """``piecewise`` stores a cat's or a reshape's operands, which never needs that value."""
@@ -112,7 +131,10 @@ class _Scheduler:
         if value.op in REDUCTIONS and position not in self.homes:
             shape = self.values[value.args[0]].shape
             place = combine(_identity(value.shape), strides)
-            return [Task(position, shape, _identity(shape), buffer, place, reduces=True)]
+            tasks = [Task(position, shape, _identity(shape), buffer, place, reduces=True)]
+            while (height := self.band_heights.get(position)) and tasks[-1].sizes[-2] != height:
+                tasks += _cut(tasks.pop(), len(shape) - 2, height)
+            return tasks
         if value.op == "cat":
             (dim,) = value.attr
             tasks = []
@@ -121,7 +143,7 @@ class _Scheduler:
                 tasks.append(task(part, strides, start * strides[dim]))
                 start = start + self.values[part].shape[dim]
             return tasks
-        if piecewise:
+        if piecewise and value.op == "reshape":
             return [task(value.args[0], contiguous_strides(self.values[value.args[0]].shape))]
         return [task(position, strides)]
 
@@ -143,14 +165,14 @@ class _Scheduler:
         try:
             draft.start(task)
         except NeedsBufferError as need:
-            if need.cut is not None and not task.reduces:
-                return _cut(draft.aligned(task), *need.cut)
+            if need.cut is not None and _may_cut(aligned := draft.aligned(task), need.cut[0]):
+                return _cut(aligned, *need.cut)
             self._materialize(need.value, contiguous_strides(self.values[need.value].shape), True)
             return [task]
         if not _fits(draft.kernel()):
             # Views can make one small expression read its values at many places.
             inner = {v for v, _ in draft.known if v != task.value and v not in self.homes}
-            steps = sorted(v for v in inner if self.values[v].op in (*OPS, "cast"))
+            steps = sorted(v for v in inner if self.values[v].op in (*OPS, "cast", "gather"))
             middle = steps[len(steps) // 2]
             self._materialize(middle, contiguous_strides(self.values[middle].shape))
             return [task]
@@ -160,7 +182,7 @@ class _Scheduler:
 
     def _finished_kernels(self, needed: set[int]) -> list[Kernel]:
         kernels = []
-        for draft in reversed(self.drafts):
+        for draft in reversed(self.copies + self.drafts):
             kernel = draft.kernel()
             stores = [_unrounded(kernel, s) for s in kernel.stores if s.access.buffer in needed]
             if stores:
@@ -181,11 +203,12 @@ class _Scheduler:
         products = range(len(self.program.arguments), self.first_buffer)
         dead = {*self.program.donated, *products} - set(outputs)
         last_reader = {a.buffer: kernel for kernel in kernels for a in kernel.accesses}
-        writers = Counter(store.access.buffer for kernel in kernels for store in kernel.stores)
+        written = [store.access for kernel in kernels for store in kernel.stores]
+        writers = Counter(access.buffer for access in written if not access.lookup)
 
         def with_donors(kernel: Kernel) -> Kernel:
-            loads = [node.attr for node in kernel.nodes if node.op == "load"]
-            reads = Counter(load.buffer for load in loads)
+            reads = Counter(access.buffer for access in kernel.accesses[len(kernel.stores) :])
+            loads = [n.attr for n in kernel.nodes if n.op == "load" and not n.attr.lookup]
             free = [a for a in loads if reads[a.buffer] == 1 and last_reader[a.buffer] is kernel]
             stores = []
             for store in kernel.stores:
@@ -198,7 +221,8 @@ class _Scheduler:
                     and load.kind is place.kind
                     and len(indexing.axes_of(load.forms)) == len(kernel.sizes)
                 ]
-                if fitting and writers[place.buffer] == 1 and kernel.is_wide(place):
+                is_whole = writers[place.buffer] == 1 and kernel.is_wide(place) and not place.lookup
+                if fitting and is_whole:
                     free.remove(fitting[0])
                     store = store._replace(donor=fitting[0].buffer)
                 stores.append(store)
@@ -209,6 +233,13 @@ class _Scheduler:
 
 def _identity(shape: Shape) -> Index:
     return tuple(ORIGIN if size == 1 else along(dim) for dim, size in enumerate(shape))
+
+
+def _may_cut(task: Task, axis: int) -> bool:
+    """A scatter's rows are written in order."""
+    if task.scatter:
+        return axis not in indexing.axes_of([task.forms[task.scatter.dim]])
+    return not task.reduces
 
 
 def _cut(task: Task, axis: int, at: Size) -> list[Task]:
@@ -248,44 +279,3 @@ def _passes_pay(kernel: Kernel) -> bool:
     is_long = length > LONG_ROW if isinstance(length, int) else kept == 0
     are_few = isinstance(rows, int) and rows < FEW_ROWS
     return kept + len(kernel.reduced) == len(kernel.sizes) and not (is_long and are_few)
-
-
-def _worth_keeping(program: Program) -> set[int]:
-    """Values to compute once: reductions, large or shared expressions, and broadcast work."""
-    values = program.values
-    broadcast = {
-        arg
-        for value in values
-        if value.op == "expand" or value.op in OPS
-        for arg in value.args
-        if product(values[arg].shape) != product(value.shape)
-    }
-    uses = Counter(arg for value in values for arg in set(value.args))
-    stored = {output.value for output in program.outputs}
-    kept: set[int] = set()
-    inline: list[frozenset[int]] = []
-    for position, value in enumerate(values):
-        members = frozenset({position}).union(*(inline[arg] for arg in value.args))
-        loaded = [m for m in members if m in stored or values[m].op in ("tensor", "matmul")]
-        work = sum(_cost(values[member]) for member in members if member not in stored)
-        large = [m for m in loaded if product(values[m].shape) == product(value.shape)]
-        if (
-            value.op in REDUCTIONS
-            or (uses[position] > 1 and len(large) > MAX_REPEATED_LOADS)
-            or len(members) > MAX_INLINE_VALUES
-            or len(loaded) > MAX_INLINE_LOADS
-            or (position in broadcast and work > MAX_REPEATED_WORK and loaded)
-        ):
-            kept.add(position)
-            stored.add(position)
-        is_leaf = position in stored or value.op == "matmul"
-        inline.append(frozenset({position}) if is_leaf else members)
-    return kept
-
-
-def _cost(value: Value) -> int:
-    if value.op not in OPS:
-        return 0
-    # 64-bit work is done one element at a time.
-    is_costly = OPS[value.op].costly or value.dtype.size == 8
-    return MAX_REPEATED_WORK + 1 if is_costly else 1

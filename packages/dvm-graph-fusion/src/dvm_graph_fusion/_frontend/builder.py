@@ -36,6 +36,8 @@ class GraphBuilder(Builder):
         self.arguments: list[Node] = []
         self.lowered: dict[Node, Any] = {}
         """The term, or terms, of each node inside the region."""
+        self.stored_first: list[Node] = []
+        """Operands that an earlier region must compute, though this one may make their views."""
         self._passed: dict[tuple[str, Node], Term] = {}
 
     def argument(self, op: str, node: Node, shape: Shape, dtype: DType, *attr: str) -> Term:

@@ -93,6 +93,12 @@ def is_view(node: Node) -> bool:
     return may_give_view(producer(node).target)
 
 
+def before_views(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def output_views(graph: Graph) -> list[tuple[list[Node], bool]]:
     """For each output that is a view: it and the views that lead to it, and whether an input or
     another output has the same memory.

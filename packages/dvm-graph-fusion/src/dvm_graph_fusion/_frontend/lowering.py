@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,10 @@ from .._targets.target import Candidate
 from .builder import GraphBuilder
 from .call import Call
 from .description import Description, describe
-from .effects import op_name
+from .effects import before_views, op_name
 from .rules import RULES, Role
+from .rules.attention import LOOKING_BACK
+from .rules.indexing import WRITES
 from .rules.operands import check_operands
 
 
@@ -31,18 +33,32 @@ class Support(NamedTuple):
     """The nodes whose values it reads, which may be in the same region."""
     outside: tuple[Node, ...] = ()
     """Those that it reads and that must exist before the region starts."""
+    stored_first: tuple[Node, ...] = ()
+    """Of its operands, those that may only be views of what exists then."""
+    may_fail: bool = False
+
+    def with_nodes(self, others: Mapping[Node, Node]) -> "Support":
+        operands, outside, stored_first = (
+            tuple(others[node] for node in side)
+            for side in (self.operands, self.outside, self.stored_first)
+        )
+        return Support(self.role, self.target, operands, outside, stored_first, self.may_fail)
+
+    @property
+    def needed_before(self) -> tuple[Node, ...]:
+        return self.outside + tuple(map(before_views, self.stored_first))
 
 
 class Lowering:
-    def __init__(self, graph: Graph, denied: Collection[str]) -> None:
-        self.denied = denied
+    def __init__(self, graph: Graph, denied: Collection[str], may_overwrite: bool = True) -> None:
+        self.denied, self.may_overwrite = denied, may_overwrite
         self.describe = functools.cache(describe)
         self.symbols = _symbol_sources(graph)
         self._known: dict[Any, Any] = {}
 
     def support(self, node: Node) -> Support:
         """Raises ``DeclinedError`` for a node that must stay with PyTorch."""
-        if not _is_recorded(node):
+        if not _is_recorded(node) or op_name(node) in LOOKING_BACK:
             return self._support(node)
         # A model's layers ask the same questions.
         operands = node.all_input_nodes
@@ -50,10 +66,9 @@ class Lowering:
         results = self._results(node) if op_name(node) in RULES else []
         key = (node.target, arguments, *results, *map(self.describe, operands))
         if key not in self._known:
-            role, target, *read = self._support(node)
-            self._known[key] = role, target, *[list(map(operands.index, side)) for side in read]
-        role, target, *places = self._known[key]
-        return Support(role, target, *[tuple(operands[n] for n in side) for side in places])
+            self._known[key] = self._support(node), operands
+        known, known_operands = self._known[key]
+        return known.with_nodes(dict(zip(known_operands, operands, strict=True)))
 
     def _support(self, node: Node) -> Support:
         name = op_name(node)
@@ -61,6 +76,8 @@ class Lowering:
             raise DeclinedError("denied by the deny option")
         if name not in RULES:
             raise DeclinedError("no rule for this op")
+        if name in WRITES and not self.may_overwrite:
+            raise DeclinedError("a write that Inductor can do in place")
         if "stream" in node.meta.get("custom", ()):
             raise DeclinedError("assigned to a stream")
         results = [result for result in self._results(node) if result is not None]
@@ -151,7 +168,8 @@ def _support(builder: GraphBuilder, role: Role) -> Support:
     must_exist = [value for value in passed if value.op == "scalar" or role == Role.STENCIL]
     outside = tuple(map(builder.node_of, must_exist + multiplied))
     operands = tuple(node for node in map(builder.node_of, passed) if node not in outside)
-    return Support(role, builder.target, operands, outside)
+    may_fail = any(value.may_fail for value in values)
+    return Support(role, builder.target, operands, outside, tuple(builder.stored_first), may_fail)
 
 
 def _is_widening(values: Sequence[Value]) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from .._ir.errors import DeclinedError
-from .._ir.program import Program
+from .._ir.program import INDEXED, Output, Program
 from .._options import Options
 from .description import Description
 from .donation import Donations
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: bool) -> Outcome:
     """``donate`` lets regions overwrite dead arguments, if nobody else plans the graph's memory."""
-    lowering = Lowering(graph, options.deny)
+    lowering = Lowering(graph, options.deny, may_overwrite=donate)
     nodes = list(graph.nodes)
     supports, reasons = _classify(nodes, lowering)
     partition = partition_nodes(nodes, supports, lowering.describe)
@@ -55,13 +55,25 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
         donations = Donations(partition.order, arguments, lowering.describe)
         for group, program in programs.items():
             pairs = zip(program.outputs, group.outputs, strict=True)
-            outputs = tuple(out._replace(target=donations.target(group, n)) for out, n in pairs)
+            outputs = tuple(
+                out._replace(target=donations.target(group, node))
+                if group.target.aborts_on_faults or _is_stored_after_checks(program, out)
+                else out
+                for out, node in pairs
+            )
             programs[group] = replace(program, outputs=outputs, donated=donations.donated(group))
 
     declined = _declined(partition, reasons)
     _rebuild(graph, partition, lambda group: make_call(graph, programs[group], arguments[group]))
     refused = [node for node, reason in reasons.items() if isinstance(reason, RefusedError)]
     return Outcome(list(programs.values()), declined, refused)
+
+
+def _is_stored_after_checks(program: Program, output: Output) -> bool:
+    """If not, a call that raises an error could leave wrong values in the user's tensor."""
+    failing = {value.op for value in program.values if value.may_fail}
+    is_scatter = program.values[output.value].op == "scatter"
+    return not failing or (is_scatter and failing.issubset(INDEXED))
 
 
 def _classify(
@@ -89,7 +101,7 @@ def _classify(
 
 
 def _rejected(partition: Partition, max_regions: int | None) -> dict[Node, str]:
-    """The working nodes of groups that must not become regions."""
+    """The nodes to give up, of groups that must not become regions."""
     rejected, accepted = {}, 0
     for group in partition.groups:
         device = group.target.device
@@ -104,7 +116,9 @@ def _rejected(partition: Partition, max_regions: int | None) -> dict[Node, str]:
             continue
         reason = "beyond max_regions" if has_tensor else "its region would have no tensor input"
         working = [n for n in group.members if partition.home.get(n) is group]
-        rejected.update(dict.fromkeys(working, reason))
+        # A range that PyTorch makes will do for an input.
+        ranges = [n for n in partition.members(group) if op_name(n).startswith("aten.arange.")]
+        rejected.update(dict.fromkeys(ranges if ranges and not has_tensor else working, reason))
     return rejected
 
 

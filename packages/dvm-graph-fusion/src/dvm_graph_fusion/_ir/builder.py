@@ -9,7 +9,7 @@ import torch
 
 from .. import _compat
 from . import sizes
-from .dtypes import BOOL, FLOAT32, DType
+from .dtypes import BOOL, FLOAT32, INT64, DType
 from .errors import DeclinedError
 from .ops import OPS
 from .program import ARGUMENTS, VIEWS, Output, Value
@@ -18,6 +18,7 @@ from .sizes import Shape, Size, broadcast_shape, replaced
 
 # Every device rounds these alike, so on constants they are done at once.
 _FOLDED = ("add", "sub", "mul", "div", "reciprocal", "maximum")
+EXACT_FLOAT_INTEGERS = 2**24
 _UNEQUAL_SIZES = "sizes that cannot be proved equal"
 
 
@@ -91,6 +92,14 @@ class Term:
         shape = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
         return self._derive(op, shape, dims) if dims else self
 
+    def gather(self, dim: int, index: "Term") -> "Term":
+        args = self.position, index.position
+        return self.builder.add(Value("gather", args, index.shape, self.dtype, (dim,)))
+
+    def scatter(self, dim: int, index: "Term", source: "Term") -> "Term":
+        args = self.position, index.position, source.position
+        return self.builder.add(Value("scatter", args, self.shape, self.dtype, (dim,)))
+
     def count(self, dims: Sequence[int]) -> "Term":
         return self.builder.size_as_float(sizes.product(self.shape[dim] for dim in dims))
 
@@ -129,6 +138,18 @@ class Builder:
             return self.constant(size, FLOAT32)
         return self.add(Value("size", (), (), FLOAT32, (size,)))
 
+    def size_as_integer(self, size: Size) -> Term:
+        if isinstance(size, int):
+            return self.constant(size, INT64)
+        return self.add(Value("size", (), (), INT64, (size,)))
+
+    def range(self, start: int, count: Size, step: int) -> Term:
+        """Of integers, in float32."""
+        if type(count) is not int or abs(start) + count * abs(step) > EXACT_FLOAT_INTEGERS:
+            raise DeclinedError("a range whose numbers may be over 2^24")
+        steps = self.add(Value("iota", (), (count,), FLOAT32))
+        return steps if (start, step) == (0, 1) else steps * step + start
+
     def apply(self, op: str, *operands: Term | float) -> Term:
         typed = operands[1:] if op == "where" else operands
         dtype = next(operand.dtype for operand in typed if isinstance(operand, Term))
@@ -140,6 +161,10 @@ class Builder:
             raise DeclinedError(_UNEQUAL_SIZES)
         if op in _FOLDED and dtype is FLOAT32 and all(t.value.op == "constant" for t in terms):
             return self.constant(_folded(op, *(t.value.attr[0] for t in terms)), dtype, shape)
+        if op == "add" and dtype.is_integer:
+            for zero, other in (terms, terms[::-1]):
+                if zero.value.op == "constant" and zero.value.number == 0:
+                    return other.expand(shape)
         args = tuple(term.position for term in terms)
         return self.add(Value(op, args, shape, OPS[op].result or dtype))
 

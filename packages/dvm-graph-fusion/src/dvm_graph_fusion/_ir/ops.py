@@ -36,6 +36,8 @@ class Op:
     costly: bool = False
     rare: bool = False
     """The CUDA interpreter calls a function for each element, which keeps it small."""
+    checks_integers: bool = False
+    """Some integer operands are an error."""
     direct: bool = False
     """On CUDA it reads a 16-bit or single second operand as it is. Others need float32 planes."""
     fuses: tuple[str, str] | None = None
@@ -86,7 +88,10 @@ def _bitwise(name: str, floats: str, symbol: str) -> Op:
 
 def _division(name: str, reference: Callable[..., Any], *aten: str) -> Op:
     call = f"v_{name}(a, b)"
-    return Op(name, 2, call, call, reference, aten, discontinuous=True, costly=True, rare=True)
+    traits: dict[str, Any] = dict.fromkeys(
+        ("discontinuous", "costly", "rare", "checks_integers"), True
+    )
+    return Op(name, 2, call, call, reference, aten, **traits)
 
 
 def _activation(name: str, reference: Callable[..., Any], *aten: str) -> Op:
@@ -197,7 +202,7 @@ _TABLE = (
     _activation("gelu_slope", _gelu_slope),
     _activation("gelu_tanh", lambda a: 0.5 * a * (1 + _gelu_inner(a))),
     _activation("gelu_tanh_slope", _gelu_tanh_slope),
-    Op("checked_index", 2, None, "v_checked_index(a, b)", _checked_index),
+    Op("checked_index", 2, None, "v_checked_index(a, b)", _checked_index, checks_integers=True),
     # The steps of a variance.
     Op("max_abs", 2, "v_max_abs(a, b)", None, lambda a, b: a.abs().maximum(b.abs()), rare=True),
     _unit_scale(),

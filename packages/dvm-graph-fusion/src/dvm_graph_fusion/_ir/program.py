@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from .dtypes import DType, dtype_named
 from .errors import DeclinedError, MalformedProgramError
+from .ops import OPS
 from .sizes import Polynomial, Shape
 
 FORMAT_VERSION = 1
 
 ARGUMENTS = ("tensor", "symbol", "scalar")
 VIEWS = ("reshape", "permute", "expand", "slice")
+INDEXED = ("gather", "scatter")
 
 
 class Value(NamedTuple):
@@ -33,6 +35,9 @@ class Value(NamedTuple):
     permute             the dims
     slice               (dim, start, step)
     cat                 (dim,)
+    gather              (dim,): as ``torch.gather`` of a source and an index, whose other sizes
+                        are the same
+    scatter             (dim,): likewise ``torch.scatter`` of a base, an index and a source
     matmul              (): of two tensor arguments, plus a third as the bias
     a reduction         the dims, which are kept with size 1
     an elementwise op   (): operands broadcast, and are never 16-bit
@@ -44,6 +49,13 @@ class Value(NamedTuple):
     shape: Shape
     dtype: DType
     attr: tuple[Any, ...] = ()
+
+    @property
+    def may_fail(self) -> bool:
+        """For some values of its operands."""
+        if self.op in OPS:
+            return OPS[self.op].checks_integers and self.dtype.is_integer
+        return self.op in INDEXED
 
     @property
     def number(self) -> float:

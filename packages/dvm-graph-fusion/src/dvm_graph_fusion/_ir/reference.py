@@ -82,6 +82,10 @@ def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str
             return operands[0][(slice(None),) * dim + (window,)]
         case "cat":
             return torch.cat(operands, value.attr[0])
+        case "gather":
+            return operands[0].gather(value.attr[0], operands[1].long())
+        case "scatter":
+            return operands[0].scatter(value.attr[0], operands[1].long(), operands[2])
         case "matmul":
             return multiply(*operands)
     if value.op in REDUCTIONS:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .dtypes import BOOL, FLOAT32, INT64, REGISTER_TYPES, DType
+from .dtypes import BOOL, FLOAT32, INT32, INT64, REGISTER_TYPES, DType
 from .errors import MalformedProgramError
 from .ops import OPS, REDUCTIONS
 from .program import ARGUMENTS, Output, Program, Value
@@ -129,7 +129,7 @@ def _check_leaf(value: Value, operands: Operands) -> None:
     if value.op == "symbol":
         _check_result(value, (), INT64)
     elif value.op == "size":
-        _check_result(value, (), FLOAT32)
+        _check_result(value, (), INT64 if value.dtype.is_integer else FLOAT32)
     elif value.op == "iota":
         _check_result(value, (product(value.shape),), FLOAT32)
     elif value.op == "scalar":
@@ -186,6 +186,27 @@ def _check_cat(value: Value, operands: Operands) -> None:
         _check_result(value, replaced(part.shape, dim, length), part.dtype)
 
 
+def _check_index(value: Value, whole: Value, index: Value) -> None:
+    (dim,) = _exactly(1, value.attr, "attribute")
+    _require(_is_index(dim, min(len(whole.shape), len(index.shape))), "bad dims")
+    _require(index.dtype in (INT32, INT64), f"its index cannot be {index.dtype}")
+    is_alike = index.shape == replaced(whole.shape, dim, index.shape[dim])
+    _require(is_alike, "its index has other sizes than what it indexes")
+
+
+def _check_gather(value: Value, operands: Operands) -> None:
+    source, index = _exactly(2, operands, "operand")
+    _check_index(value, source, index)
+    _check_result(value, index.shape, source.dtype)
+
+
+def _check_scatter(value: Value, operands: Operands) -> None:
+    base, index, source = _exactly(3, operands, "operand")
+    _check_index(value, base, index)
+    _check_result(source, index.shape, base.dtype)
+    _check_result(value, base.shape, base.dtype)
+
+
 def _check_matmul(value: Value, operands: Operands) -> None:
     _require(len(operands) in (2, 3), "it takes two operands, or three")
     _require(all(operand.op == "tensor" for operand in operands), "an operand is not an argument")
@@ -203,6 +224,8 @@ _CHECKS: dict[str, Callable[[Value, Operands], None]] = {
     "permute": _check_permute,
     "slice": _check_slice,
     "cat": _check_cat,
+    "gather": _check_gather,
+    "scatter": _check_scatter,
     "matmul": _check_matmul,
 }
 

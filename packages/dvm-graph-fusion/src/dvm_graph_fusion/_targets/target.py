@@ -65,8 +65,14 @@ class Target:
     has_plain_strides = False
     """Whether shape, strides and offset are all that there is to a view."""
     has_cuda_graphs = False
+    aborts_on_faults = False
+    """A kernel's error, such as an index out of range, ends all work on the device."""
     multiplies_in_kernels = False
     """Products run inside its kernels, which take only a row as a bias. Others call BLAS first."""
+    sums_vector_products = False
+    """Its machine multiplies a matrix by a vector faster than BLAS does."""
+    attends_by_sums = False
+    """Likewise for masked attention with a few queries."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -57,7 +57,7 @@ class Partition:
         return list(dict.fromkeys(from_others + self.outside(members)))
 
     def outside(self, members: Iterable[Node]) -> list[Node]:
-        return [operand for node in members for operand in self.supports[node].outside]
+        return [operand for node in members for operand in self.supports[node].needed_before]
 
     def most_elements(self, nodes: Iterable[Node]) -> int:
         """Of the largest tensor among them."""

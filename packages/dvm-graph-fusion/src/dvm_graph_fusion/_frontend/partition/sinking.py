@@ -49,8 +49,10 @@ class _Sweep:
         is_free_cast = support.role == Role.WIDENING and self.needed_at[node] == _NEVER
         if support.role in (Role.VIEW, Role.CONSTANT) or is_free_cast:
             self._repeat(node, reachable)
-        elif reachable or self.needed_at[node] < _NEVER:  # Otherwise only its shape is used.
+        elif reachable or self.needed_at[node] < _NEVER:
             self._place_work(node, reachable)
+        elif support.may_fail:  # Only its shape is used, but eager would raise its error.
+            self._stay(node, self.partition.position[node])
 
     def _repeat(self, node: Node, readers: set[Group]) -> None:
         """In each group that reads it; and in the graph, if others need it too."""
@@ -97,7 +99,7 @@ class _Sweep:
     def _join(self, node: Node, group: Group) -> None:
         support = self.partition.supports[node]
         group.members.add(node)
-        self._need_before(support.outside, group)
+        self._need_before(support.needed_before, group)
         for operand in support.operands:
             self.readers[operand].add(group)
 

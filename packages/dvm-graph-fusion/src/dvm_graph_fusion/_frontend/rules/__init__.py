@@ -1,6 +1,16 @@
 """Lowering rules. Importing a module registers its rules."""
 
-from . import ascend, layout, norms, pointwise, pooling, products, reductions  # noqa: F401
+from . import (  # noqa: F401
+    ascend,
+    attention,
+    indexing,
+    layout,
+    norms,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+)
 from .registry import RULES, Role, overloads_named
 
 __all__ = ["RULES", "Role", "overloads_named"]

@@ -6,10 +6,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..._ir.builder import Term
+from ..._ir.builder import EXACT_FLOAT_INTEGERS, Term
 from ..._ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType, dtype_named
 from ..._ir.errors import DeclinedError
-from ..._ir.program import Value
 from ..call import Call, dims_of
 from ..effects import op_name, producer
 from .moments import scaled_moments
@@ -17,7 +16,6 @@ from .operands import RefusedError, Takes
 from .registry import rule
 
 _REDUCE_NONE, _REDUCE_MEAN = 0, 1
-_EXACT_FLOAT_INTEGERS = 2**24
 
 
 def _cast_first(call: Call, x: Node) -> Term:
@@ -141,10 +139,14 @@ def softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
 
 @rule("_safe_softmax.default")
 def safe_softmax(call: Call, x: Node, dim: int, dtype: Any = None) -> Term:
-    """A row that is all minus infinity gives zeros."""
     if not call.dtype.is_floating:
         raise RefusedError(f"a softmax in {call.dtype}")
-    peak, shifted, total = _softmax_parts(_cast_first(call, x), dim)
+    return safe_weights(_cast_first(call, x), dim)
+
+
+def safe_weights(scores: Term, dim: int) -> Term:
+    """A row that is all minus infinity gives zeros."""
+    peak, shifted, total = _softmax_parts(scores, dim)
     weights = shifted.apply("exp") * total.apply("reciprocal")
     return peak.apply("eq", -math.inf).apply("where", 0, weights)
 
@@ -180,12 +182,12 @@ def _targets(call: Call, x: Node, target: Node, weight: Any, ignored: Any) -> tu
     shape = call.builder.describe(x).shape
     if weight is not None or len(shape) != 2 or type(shape[1]) is not int:
         raise DeclinedError("a loss with class weights, without a batch, or with dynamic classes")
-    if shape[1] > _EXACT_FLOAT_INTEGERS or call.dtype_of(target) is not INT64:
+    if shape[1] > EXACT_FLOAT_INTEGERS or call.dtype_of(target) is not INT64:
         raise DeclinedError("too many classes, or targets that are not int64")
     labels = call.get(target, INT64).reshape((call.builder.size(shape[0]), 1))
     counts = labels.apply("ne", call.get(ignored, INT64))
     label = counts.apply("where", labels, 0).apply("checked_index", shape[1]).to(FLOAT32)
-    classes = call.builder.add(Value("iota", (), (shape[1],), FLOAT32))
+    classes = call.builder.range(0, shape[1], 1)
     return counts, classes.apply("eq", counts.apply("where", label, -1))
 
 

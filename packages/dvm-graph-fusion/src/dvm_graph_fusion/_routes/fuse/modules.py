@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from .callable import THREAD, Fused, location_of
@@ -40,7 +40,7 @@ class FusedModule(Fused):
         self._first_shapes = FirstShapes() if is_large else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return self.module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
         # DataParallel's replicas share their original's attributes, so ask which module is calling.
         module: Any = sys._getframe(1).f_locals.get("self")

@@ -7,6 +7,7 @@
 - ``same``: for the result of an in-place op, the operand that it is.
 - ``read``: the ``repr`` of the value that Python took from it.
 - ``commit``: it copies the last value of a written input into that input, which ``is_written``.
+- ``is_idle``: such a copy, where a region is sure to have written into the input itself.
 - ``is_unversioned``: it is written as BatchNorm does, without autograd's count of writes.
 - ``is_persistent``: an input that is not an argument, such as a weight.
 - ``is_caught``: it may fail, and the user's code may catch that.
@@ -32,7 +33,10 @@ aten = torch.ops.aten
 BATCH_NORM_TRAINING = aten._native_batch_norm_legit_functional.default
 BATCH_NORM_INFERENCE = aten._native_batch_norm_legit_no_training.default
 # With a rule, only these can fail for some values.
-_FAILING = ("nll_loss_forward", "nll_loss_backward", "floor_divide", "remainder", "div")
+_FAILING = (
+    *("nll_loss_forward", "nll_loss_backward", "floor_divide", "remainder", "div"),
+    *("embedding", "index_select", "index", "gather", "index_copy", "index_put"),
+)
 
 new_memory = itertools.count().__next__
 

@@ -38,6 +38,9 @@ class Driver:
         properties: Any = torch.cuda.get_device_properties(device)
         self.processors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_block_optin
+        # CUDA graphs can hold such launches since CUDA 12.3.
+        is_recent = checked(driver.cuDriverGetVersion()) >= 12030
+        self.starts_kernels_early: bool = is_recent and properties.major >= 9
         self.context = int(
             checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
         )

@@ -5,8 +5,9 @@ from ..._compiler.plan import Launch, Plan
 from .builds import FEW_ELEMENTS
 from .tiling import BLOCK, SMALL_WORK
 
-# A stack is interpreted, so it takes about as long as two specialized kernels.
-FEWEST_STACKED = 3
+# A stack is interpreted, so it takes about as long as two specialized kernels; or as one for each
+# so many instructions of its longest member.
+FEWEST_STACKED, INSTRUCTIONS_FOR_A_LAUNCH = 3, 4
 # Every block of a stack gets the shared memory of its largest member.
 MAX_STACKED_REGISTERS = 24
 
@@ -18,7 +19,8 @@ def stacks(plan: Plan) -> list[list[Launch]]:
     result = []
     for wave in waves(plan):
         small = [launch for launch in wave if _is_small(launch)]
-        if len(small) >= FEWEST_STACKED:
+        longest = max((len(launch.code.instructions) for launch in small), default=0)
+        if len(small) >= max(FEWEST_STACKED, longest // INSTRUCTIONS_FOR_A_LAUNCH):
             result.append(small)
             wave = [launch for launch in wave if not _is_small(launch)]
         result += [[launch] for launch in wave]

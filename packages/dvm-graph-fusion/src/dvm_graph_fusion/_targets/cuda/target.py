@@ -32,7 +32,8 @@ class CudaTarget(Target):
     stacked_points = SMALL_WORK
     tensor_core_dtypes = (torch.float16, torch.bfloat16)
     has_plain_strides = True
-    has_cuda_graphs = True
+    has_cuda_graphs = aborts_on_faults = True
+    sums_vector_products = attends_by_sums = True
 
     @property
     def machines(self) -> CudaMachines:
@@ -109,7 +110,8 @@ class CudaRunner(MachineRunner):
             allocate = functools.partial(_allocate_on, device)
         stream = functools.partial(_compat.current_raw_stream(), device.index)
         specialize = self.machines.specialize if self.program.specialize else None
-        return allocate, stream, self.machines.driver.context, specialize
+        driver = self.machines.driver
+        return allocate, stream, driver.context, specialize, driver.starts_kernels_early
 
     def native_stacks(self, plan: Plan) -> list[NativeStack]:
         interpreter = self.machines.interpreter

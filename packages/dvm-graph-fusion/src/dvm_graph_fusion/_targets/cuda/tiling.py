@@ -20,6 +20,8 @@ LARGEST_BLOCK = 1024
 SMALL_WORK = 1 << 18
 # A loop of so few steps costs less than a second kernel to join its parts.
 FEW_STEPS = 4
+# A matrix with both sides this long fills the GPU with a warp for each row.
+LARGE_PRODUCT = 2048
 # A split reduction aims for this many blocks, which keep memory busy.
 BLOCKS_PER_PROCESSOR = 8
 # With a transposed operand a block is this many elements wide, so that it is also tall.
@@ -68,7 +70,11 @@ class CudaTiler:
             lanes, rows = self._column_block(work, row_threads, block, may_grow)
         else:
             looped = not may_grow or bool(geometry.loops) or row_threads > LARGEST_BLOCK
-            lanes, rows = _row_block(min(row_threads, block) if looped else row_threads, block)
+            threads = min(row_threads, block) if looped else row_threads
+            if may_grow and _is_large_product(work):
+                threads = min(_power_of_two(ceil_div(row_threads, FEW_STEPS)), 2 * block)
+                looped = True
+            lanes, rows = _row_block(threads, block)
 
         segments, splits = ceil_div(row_threads, lanes), 1
         if mode == Mode.COLUMN:
@@ -101,6 +107,14 @@ def _element_choices(geometry: Geometry) -> tuple[int, ...]:
     if is_small or geometry.lane.size < MANY_ELEMENTS:
         return (FEW_ELEMENTS,)
     return MANY_ELEMENTS, FEW_ELEMENTS
+
+
+def _is_large_product(work: Workload) -> bool:
+    """Of a matrix and a vector. Fewer threads, which each take a few steps, share its row's end."""
+    lane, (rows, *other_rows) = work.geometry.lane, work.geometry.rows
+    has_vector = (1, 0) in zip(lane.strides, rows.strides, strict=True)
+    is_large = min(lane.size, rows.size) >= LARGE_PRODUCT
+    return work.single_pass and has_vector and is_large and not other_rows
 
 
 def _row_block(threads: int, block: int) -> tuple[int, int]:

@@ -238,6 +238,10 @@ class Machine {
       using Dtype = decltype(dtype);
       using Held = typename Dtype::Held;
       const auto from = tile_of<const typename Dtype::Stored>(operand);
+      if (operand.index) {
+        result = load_indexed<Dtype>(operand, from, slot<Held>(in.result));
+        return;
+      }
       if (from.lane_stride == 1) plan_prefetch(operand, from);
       if (std::is_same_v<typename Dtype::Stored, Held> && from.lane_stride == 1 &&
           lanes % WIDTH == 0) {
@@ -257,6 +261,42 @@ class Machine {
       }
       result = {to, row_stride, from.lane_stride ? WIDTH : 0};
     });
+  }
+
+  // Calls move(row, first lane, lanes, offset) for each run of the tile that has one index.
+  // The offset of an index that is out of range is negative.
+  template <class Move>
+  void for_each_index(const Operand& operand, Move move) const {
+    const Operand& index = k.operands[operand.index];
+    const int run = index.lane_stride ? 1 : lanes;
+    with_dtype(index.kind, [&](auto dtype) {
+      if constexpr (std::is_same_v<typename decltype(dtype)::Held, Int>) {
+        const auto places = tile_of<const typename decltype(dtype)::Stored>(index);
+        for (int row = 0; row < rows; ++row)
+          for (int lane = 0; lane < lanes; lane += run) {
+            const Int place = dtype.widen(places.at(row, lane));
+            const bool is_inside = 0 <= place && place < operand.index_size;
+            if (!is_inside) fault = FAULT_LOOKUP;
+            move(row, lane, run, is_inside ? place * operand.index_stride : -1);
+          }
+      }
+    });
+  }
+
+  template <class Dtype>
+  __attribute__((noinline)) Register load_indexed(const Operand& operand,
+                                                  Grid<const typename Dtype::Stored> from,
+                                                  typename Dtype::Held* to) {
+    const int row_stride = padded_lanes();
+    const bool lanes_differ = operand.lane_stride || k.operands[operand.index].lane_stride;
+    for_each_index(operand, [&](int row, int lane, int run, Int offset) {
+      const auto* source = &from.at(row, lane) + (offset < 0 ? 0 : offset);
+      auto* target = to + row * row_stride + lane;
+      if (!lanes_differ) fill(target, WIDTH, Dtype::widen(*source));
+      else if (run == 1) *target = Dtype::widen(*source);
+      else gather<Dtype>({source, 0, from.lane_stride}, {target, 0, 1}, 1, run);
+    });
+    return {to, rows > 1 ? row_stride : 0, lanes_differ ? WIDTH : 0};
   }
 
   template <class T>
@@ -279,8 +319,15 @@ class Machine {
     const int distinct_lanes = in.flags & FLAG_ONCE && k.mode == MODE_ROW ? 1 : lanes;
     with_dtype(operand.kind, [&](auto dtype) {
       using Dtype = decltype(dtype);
-      scatter<Dtype>({value.row<typename Dtype::Held>(0), value.row_stride, value.step / WIDTH},
-                     tile_of<typename Dtype::Stored>(operand), rows, distinct_lanes);
+      const Grid<const typename Dtype::Held> from{value.row<typename Dtype::Held>(0),
+                                                  value.row_stride, value.step / WIDTH};
+      const auto to = tile_of<typename Dtype::Stored>(operand);
+      if (!operand.index) return scatter<Dtype>(from, to, rows, distinct_lanes);
+      for_each_index(operand, [&](int row, int lane, int run, Int offset) {
+        if (offset < 0) return;
+        scatter<Dtype>({&from.at(row, lane), 0, from.lane_stride},
+                       {&to.at(row, lane) + offset, 0, to.lane_stride}, 1, run);
+      });
     });
   }
 
@@ -316,8 +363,8 @@ class Machine {
     bool stores = next < k.code + k.instruction_count && next->opcode == OP_STORE &&
                   next->a == in->result && work.result.step && work.rows == rows &&
                   lanes % WIDTH == 0;
-    stores =
-        stores && k.operands[next->b].kind == KIND_FLOAT32 && k.operands[next->b].lane_stride == 1;
+    stores = stores && k.operands[next->b].kind == KIND_FLOAT32 &&
+             k.operands[next->b].lane_stride == 1 && !k.operands[next->b].index;
     if (stores) {
       const Grid<float> to = tile_of<float>(k.operands[next->b]);
       work.result = {to.data, to.row_stride, WIDTH};

@@ -81,6 +81,7 @@ X(4, 4)
 X(4, 8)
 #undef X
 ON(STRIDED_LOAD) load_strided(planes + PLACE, OPERAND, item_size(OPERAND.kind));
+ON(INDEXED_LOAD) load_indexed(planes + PLACE, OPERAND, argument& IN_RUNS);
 ON(NARROW_LOAD) load_narrow(narrows + PLACE, OPERAND);
 ON(POSITION_LOAD) load_positions(planes + PLACE, OPERAND);
 ON(WAIT) wait_for_copies();
@@ -98,6 +99,18 @@ ON(NARROW_STORE) {
   if (in_rows() && threadIdx.x == 0)
     write_word(address_of(OPERAND, item_size(OPERAND.kind)), OPERAND.kind,
                single(argument >> PLACE_SHIFT));
+}
+
+ON(INDEXED_STORE) {
+  const Indexed to = indexed(OPERAND);
+  const bool is_float = type_of(OPERAND.kind) == TYPE_FLOAT32;
+  FOR_EACH_ROLLED(e, E) {
+    if (lanes().has(e))
+      store_indexed(to, lanes().of(e), OPERAND.kind,
+                    is_float ? to_word(acc[0]) : word(argument >> PLACE_SHIFT, e));
+    const float stored[] = {acc[0]};
+    rotate(acc, stored);
+  }
 }
 
 ON(INT_STORE) {

@@ -6,6 +6,15 @@
 // So is DVM_STEPS, for a build that is specialized to one kernel.
 #include "cuda_memory.cuh"
 
+// From compute capability 9.0, a kernel starts while the one before it is ending. So this comes
+// before any load or store.
+DVM_INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 struct Machine : Cursor {
   Place planes, narrows;  // this thread's part of the first of each
   float acc[E];
@@ -186,6 +195,7 @@ struct Machine : Cursor {
       return;
     }
     const char* from = address_of(operand, item_size(operand.kind));
+    if (operand.index && in_rows()) from = indexed(operand).at(0);
     if (!in_rows()) as<Int>(to) = 0;
     else if (operand.kind == KIND_FLOAT32) start_copy<4>(to, from);
     else if (operand.kind == KIND_INT64) start_copy<8>(to, from);
@@ -206,6 +216,7 @@ struct Machine : Cursor {
     exchanges = 0;
     leave_loop();
     FOR_EACH(e, E) acc[e] = 0;
+    wait_for_earlier_kernels();
   }
 
   // The parts of a split reduction take turns, so that together they read memory in order.

@@ -138,6 +138,34 @@ DVM_OUTLINED void gather(Place planes, const char* from, Int stride, int size, L
   }
 }
 
+// An indexed operand's elements, for one thread. An index out of range aborts the kernel.
+struct Indexed {
+  char* first;
+  const char* first_index;
+  Int lane_bytes, index_lane_bytes, index_bytes;
+  int index_kind, index_size;
+
+  DVM_MEMBER char* at(int lane) const {
+    const Int index = read_word(first_index + lane * index_lane_bytes, index_kind);
+    return first + lane * lane_bytes + v_checked_index(index, index_size) * index_bytes;
+  }
+};
+
+DVM_OUTLINED void gather_indexed(Place planes, const Indexed from, int size, Lanes lanes) {
+  FOR_EACH_ROLLED(e, E) {
+    char* to = byte_of(planes, e * size);
+    const char* source = lanes.has(e) ? from.at(lanes.of(e)) : nullptr;
+    if (size == 1) as<unsigned char>(to) = source ? *source : 0;
+    else if (size == 2) as<short>(to) = source ? *reinterpret_cast<const short*>(source) : 0;
+    else if (size == 4) as<int>(to) = source ? *reinterpret_cast<const int*>(source) : 0;
+    else as<Int>(to) = source ? *reinterpret_cast<const Int*>(source) : 0;
+  }
+}
+
+DVM_OUTLINED void store_indexed(const Indexed to, int lane, int kind, Int word) {
+  write_word(to.at(lane), kind, word);
+}
+
 struct Cursor {
   const CudaKernel& k;
 #ifdef DVM_STACK
@@ -160,7 +188,7 @@ struct Cursor {
   // The offset in elements of this thread's row, which most kernels find with one multiply.
   DVM_MEMBER Int row_offset(const Operand& operand) const {
     if (k.rank == 1 && k.splits == 1) return row * operand.strides[0];
-    Int offset = blockIdx.y * operand.split_stride;
+    Int offset = Int(blockIdx.y) * operand.split_stride;
     unsigned number = row;
     FOR_EACH_ROLLED(axis, MAX_AXES) {
       if (axis >= k.rank) break;
@@ -178,6 +206,15 @@ struct Cursor {
 
   DVM_MEMBER char* address_of(const Operand& operand, int size) const {
     return reinterpret_cast<char*>(operand.address) + offset_of(operand) * size;
+  }
+
+  DVM_MEMBER Indexed indexed(const Operand& operand) const {
+    const Operand& index = k.operands[operand.index];
+    const Int size = item_size(operand.kind), index_size = item_size(index.kind);
+    return {address_of(operand, size),   address_of(index, index_size),
+            operand.lane_stride * size,  index.lane_stride * index_size,
+            operand.index_stride * size, index.kind,
+            operand.index_size};
   }
 
   // Whether a run of V is cut short by the end of the row.
@@ -202,11 +239,30 @@ struct Cursor {
     gather(planes, address_of(operand, size), operand.lane_stride, size, lanes());
   }
 
+  // Only a specialized build moves runs, which keeps the interpreter small.
+  DVM_MEMBER void load_indexed(Place planes, const Operand& operand, bool in_runs) const {
+    const Indexed from = indexed(operand);
+    const int size = item_size(operand.kind);
+    if (k.operands[operand.index].lane_stride) return gather_indexed(planes, from, size, lanes());
+    char* address = remaining ? from.at(0) : from.first;
+    if (IS_SPECIALIZED && in_runs && size == 2 && E >= 8 && k.vector == 8 && !is_ragged<8>())
+      load_runs<8, 2>(planes, address, false);
+    else if (IS_SPECIALIZED && in_runs && size == 2 && k.vector == 4 && !is_ragged<4>())
+      load_runs<4, 2>(planes, address, false);
+    else if (IS_SPECIALIZED && in_runs && size == 4 && k.vector == 4 && !is_ragged<4>())
+      load_runs<4, 4>(planes, address, false);
+    else gather(planes, address, operand.lane_stride, size, lanes());
+  }
+
   template <int V, int Size>
   DVM_MEMBER void load_runs(Place planes, const Operand& operand, bool is_reused) const {
+    char* const first = reinterpret_cast<char*>(operand.address);
+    load_runs<V, Size>(planes, first + (row_offset(operand) + first_lane) * Size, is_reused);
+  }
+
+  template <int V, int Size>
+  DVM_MEMBER void load_runs(Place planes, char* address, bool is_reused) const {
     constexpr int BYTES = V * Size < 16 ? V * Size : 16;
-    char* address =
-        reinterpret_cast<char*>(operand.address) + (row_offset(operand) + first_lane) * Size;
     if (is_reused || BYTES < 16)
       for_each_run<V, Size>(
           address, [&](int byte, char* from) { start_copy<BYTES>(byte_of(planes, byte), from); });

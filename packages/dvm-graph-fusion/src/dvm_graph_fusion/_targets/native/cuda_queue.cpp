@@ -29,7 +29,7 @@ void CudaQueue::launch(const Kernel& kernel, void* interpreter, HotBuild& own_bu
   if (fits) decoded.warp_bytes = specialized_warp_bytes(kernel);
   start(fits ? own_build.function : interpreter, &decoded,
         {count_tiles(kernel, true), kernel.splits, kernel.tile_lanes, kernel.tile_rows,
-         shared_bytes(decoded)});
+         shared_bytes(decoded), starts_early});
 }
 
 bool CudaQueue::has_stack_machine(HotBuild& machine) const {
@@ -50,7 +50,7 @@ void CudaQueue::flush(const HotBuild& machine) {
   if (!stacked) return;
   start(machine.function, &pending,
         {pending.members[stacked - 1].end_block, 1, STACK_THREADS, 1,
-         pending.kernel_offset + int(sizeof(CudaKernel))});
+         pending.kernel_offset + int(sizeof(CudaKernel)), starts_early});
   stacked = 0;
 }
 

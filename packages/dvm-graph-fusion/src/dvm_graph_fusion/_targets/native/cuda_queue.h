@@ -13,7 +13,8 @@ struct HotBuild {
 class CudaQueue {
  public:
   // `specialize` is CudaMachines.specialize, or None.
-  CudaQueue(PyObject* specialize, void* stream) : specialize(specialize), stream(stream) {}
+  CudaQueue(PyObject* specialize, void* stream, bool starts_early)
+      : specialize(specialize), stream(stream), starts_early(starts_early) {}
 
   void launch(const Kernel& kernel, void* interpreter, HotBuild& own_build) const;
 
@@ -31,6 +32,7 @@ class CudaQueue {
 
   PyObject* specialize;
   void* stream;
+  bool starts_early;
   CudaStack pending;
   int stacked = 0;
 };

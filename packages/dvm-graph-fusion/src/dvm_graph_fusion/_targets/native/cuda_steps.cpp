@@ -91,8 +91,10 @@ class Decoder {
 
   bool moves_in_runs(const Operand& operand) const {
     const int size = item_size(operand.kind), alignment = std::min(16, k.vector * size);
-    Int offsets = operand.address | operand.split_stride * size * (k.splits > 1);
+    Int offsets = operand.address | Int(operand.split_stride) * size * (k.splits > 1);
     for (int axis = 0; axis < k.rank; ++axis) offsets |= operand.strides[axis] * size;
+    if (operand.index && k.operands[operand.index].lane_stride) return false;
+    if (operand.index) offsets |= Int(operand.index_stride) * size;
     return k.vector > 1 && size < 8 && operand.lane_stride == 1 && offsets % alignment == 0;
   }
 
@@ -103,6 +105,8 @@ class Decoder {
       step(NARROW_LOAD, argument);
     } else if (operand.kind == KIND_POSITION) {
       step(POSITION_LOAD, argument);
+    } else if (operand.index) {
+      step(INDEXED_LOAD, argument | (moves_in_runs(operand) ? IN_RUNS : 0));
     } else if (moves_in_runs(operand)) {
       for (int axis = 0; axis < k.rank; ++axis)
         if (k.sizes[axis] > 1 && operand.strides[axis] == 0) argument |= IS_REUSED;
@@ -117,6 +121,10 @@ class Decoder {
     const Operand& operand = k.operands[in.b];
     const unsigned argument = in.b | (in.flags & FLAG_ONCE ? IS_ONCE : 0);
     if (in.flags & FLAG_NARROW) return step(NARROW_STORE, argument | in.a << PLACE_SHIFT);
+    if (operand.index) {
+      if (type_of(operand.kind) == TYPE_FLOAT32) fetch(in.a);
+      return step(INDEXED_STORE, argument | in.a << PLACE_SHIFT);
+    }
     if (type_of(operand.kind) != TYPE_FLOAT32)
       return step(INT_STORE, argument | in.a << PLACE_SHIFT);
     fetch(in.a);
@@ -233,6 +241,7 @@ std::string specialization(const CudaKernel& k, int step_count) {
   for (int n = 0; n < k.operand_count; ++n) {
     const std::string operand = "operands[" + std::to_string(n) + "].";
     fix(operand + "kind", k.operands[n].kind);
+    fix(operand + "index", k.operands[n].index);
     if (k.operands[n].lane_stride <= 1) fix(operand + "lane_stride", k.operands[n].lane_stride);
   }
 

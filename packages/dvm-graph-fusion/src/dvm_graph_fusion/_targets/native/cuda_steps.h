@@ -42,6 +42,8 @@ enum Handler {
   INT_STORE,
   POSITION_LOAD,
   STRIDED_LOAD,
+  INDEXED_LOAD,
+  INDEXED_STORE,
   // Aligned runs of 4 or 8 elements, by bytes to a run.
   LOAD_1_BY_4,
   LOAD_1_BY_8,

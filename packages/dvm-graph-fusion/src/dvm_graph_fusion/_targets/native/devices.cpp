@@ -25,9 +25,22 @@ struct {
   void *library, *libmvec;
 } torch;
 
+// As cuda.h has them.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+constexpr int PROGRAMMATIC_STREAM_SERIALIZATION = 6;
+
+struct LaunchConfiguration {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct {
-  int (*launch_kernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                       void*, void**, void**);
+  int (*launch_kernel)(const LaunchConfiguration*, void*, void**, void**);
   int (*get_context)(void**);
   int (*push_context)(void*);
   int (*pop_context)(void**);
@@ -78,7 +91,7 @@ void link_torch(const char* libtorch_cpu_path) {
 void link_cuda() {
   if (cuda.error_text) return;
   void* library = open_library("libcuda.so.1");
-  find(library, "cuLaunchKernel", cuda.launch_kernel);
+  find(library, "cuLaunchKernelEx", cuda.launch_kernel);
   find(library, "cuCtxGetCurrent", cuda.get_context);
   find(library, "cuCtxPushCurrent_v2", cuda.push_context);
   find(library, "cuCtxPopCurrent_v2", cuda.pop_context);
@@ -163,8 +176,15 @@ Fault run_on_cpu(const Kernel& kernel) {
 
 int launch_on_cuda(void* function, const void* parameters, const CudaGrid& grid, void* stream) {
   void* arguments[] = {const_cast<void*>(parameters)};
-  return cuda.launch_kernel(function, grid.blocks, grid.parts, 1, grid.threads_across,
-                            grid.threads_down, 1, grid.shared_bytes, stream, arguments, nullptr);
+  LaunchAttribute early{PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  const LaunchConfiguration configuration{
+      {unsigned(grid.blocks), unsigned(grid.parts), 1},
+      {unsigned(grid.threads_across), unsigned(grid.threads_down), 1},
+      unsigned(grid.shared_bytes),
+      stream,
+      &early,
+      grid.starts_early};
+  return cuda.launch_kernel(&configuration, function, arguments, nullptr);
 }
 
 bool is_capturing(void* stream) {

@@ -32,6 +32,7 @@ Fault run_on_cpu(const Kernel& kernel);
 struct CudaGrid {
   Int blocks;
   int parts, threads_across, threads_down, shared_bytes;
+  bool starts_early;  // before the stream's last kernel has ended, for which it waits by itself
 };
 
 int launch_on_cuda(void* function, const void* parameters, const CudaGrid& grid, void* stream);

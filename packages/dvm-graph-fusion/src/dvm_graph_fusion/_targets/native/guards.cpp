@@ -334,6 +334,8 @@ PyObject* match_guards(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Matcher matcher(*guards, members_of(args[1]), args[2]);
     if (!matcher.matches()) return PyLong_FromSsize_t(matcher.failed_at());
     const Object tensors = own(matcher.wanted(0, guards->tensor_count));
+    for (size_t n = 0; n < guards->tensor_count; ++n)  // Their layouts are checked next.
+      prefetch_tensor(members_of(tensors.get())[n]);
     const Object others = own(matcher.wanted(guards->tensor_count, guards->wanted.size()));
     return PyTuple_Pack(2, tensors.get(), others.get());
   });

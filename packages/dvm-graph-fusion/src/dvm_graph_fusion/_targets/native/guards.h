@@ -10,6 +10,9 @@ PyObject* make_guards(PyObject*, PyObject* args);
 // failed.
 PyObject* match_guards(PyObject*, PyObject* const* args, Py_ssize_t count);
 
+// Asks the processor for what torch knows of a tensor. The launcher has it.
+void prefetch_tensor(PyObject* tensor);
+
 // How many matches in a row have taken the shortcut.
 PyObject* count_shortcuts(PyObject*, PyObject* guards);
 

@@ -19,7 +19,8 @@ namespace {
 constexpr size_t MAX_PLANS = 128;
 
 PyObject *tensor_type, *parameter_type, *reinterpret_tensor;
-int handle_word;  // of a Python tensor, the one that its `_cdata` gives
+PyObject* lookup_error;  // eager raises one of its two bases, depending on the op
+int handle_word;         // of a Python tensor, the one that its `_cdata` gives
 
 TensorHandle handle_of(PyObject* tensor) {
   const bool is_tensor = Py_IS_TYPE(tensor, reinterpret_cast<PyTypeObject*>(parameter_type)) ||
@@ -89,6 +90,7 @@ class Launcher {
   std::string kinds;  // one letter for each argument: tensor, symbol or number
   Object make_plan, fall_back, allocate, current_stream, specialize;
   void* cuda_context = nullptr;
+  bool starts_early = false;
   std::unordered_map<std::vector<Int>, std::shared_ptr<const Plan>, KeyHash> plans;
 
   PyObject* call(PyObject* args) {
@@ -265,6 +267,7 @@ class Launcher {
         Py_END_ALLOW_THREADS
         if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
         if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
+        if (status == FAULT_LOOKUP) fail(lookup_error, "index out of range in self");
         if (status) fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
       }
     }
@@ -272,7 +275,7 @@ class Launcher {
 
   void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers) const {
     void* stream = PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get());
-    CudaQueue queue(specialize.get(), stream);
+    CudaQueue queue(specialize.get(), stream, starts_early);
     for (const Stack& stack : plan.stacks) {
       const bool together = stack.size() > 1 && queue.has_stack_machine(plan.stack_machine);
       for (const Launch& launch : stack) {
@@ -297,8 +300,9 @@ PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject*) {
     const char* kinds;
     PyObject *make_plan, *fall_back, *allocate, *current_stream = Py_None, *specialize = Py_None;
     unsigned long long context = 0;
-    if (!PyArg_ParseTuple(args, "sOOO|OKO", &kinds, &make_plan, &fall_back, &allocate,
-                          &current_stream, &context, &specialize))
+    int starts_early = 0;
+    if (!PyArg_ParseTuple(args, "sOOO|OKOp", &kinds, &make_plan, &fall_back, &allocate,
+                          &current_stream, &context, &specialize, &starts_early))
       throw PythonError{};
     if (context) link_cuda();
     std::unique_ptr<Launcher> launcher(new Launcher{kinds,
@@ -308,6 +312,7 @@ PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject*) {
                                                     borrow(current_stream),
                                                     borrow(specialize),
                                                     reinterpret_cast<void*>(context),
+                                                    bool(starts_early),
                                                     {}});
     PyObject* self = checked(PyType_GenericAlloc(type, 0));
     launcher_of(self) = launcher.release();
@@ -449,10 +454,19 @@ PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, 
 
 }  // namespace
 
+void prefetch_tensor(PyObject* tensor) {
+  const char* implementation = reinterpret_cast<const char**>(tensor)[handle_word];
+  for (int line = 0; line < 3; ++line) __builtin_prefetch(implementation + 64 * line);
+}
+
 PyMODINIT_FUNC PyInit__native() {
   return guarded([] {
     const Object module = own(PyModule_Create(&module_definition));
-    if (PyModule_AddObjectRef(module.get(), "Launcher",
+    const Object bases = own(PyTuple_Pack(2, PyExc_IndexError, PyExc_RuntimeError));
+    lookup_error = checked(
+        PyErr_NewException("dvm_graph_fusion._targets._native.OutOfRange", bases.get(), nullptr));
+    if (PyModule_AddObjectRef(module.get(), "OutOfRange", lookup_error) ||
+        PyModule_AddObjectRef(module.get(), "Launcher",
                               own(PyType_FromSpec(&launcher_spec)).get()) ||
         PyModule_AddIntConstant(module.get(), "MAX_PLANS", MAX_PLANS) ||
         PyModule_AddIntConstant(module.get(), "TABLES_DIGEST", TABLES_DIGEST))

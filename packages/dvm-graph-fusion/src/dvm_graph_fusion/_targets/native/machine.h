@@ -24,7 +24,7 @@ bool can_stack(const Kernel& kernel);
 // Returns false if there is no room after the first `count` members.
 bool add_to_stack(CudaStack& stack, int count, const Kernel& kernel);
 
-enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_MEMORY };
+enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_LOOKUP, FAULT_MEMORY };
 
 struct CpuMachine {
   const char* name;

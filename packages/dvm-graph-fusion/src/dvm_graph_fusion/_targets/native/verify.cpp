@@ -87,6 +87,14 @@ void check_operands(const Kernel& k, const std::vector<Int>& extents) {
     reach(k.lanes, operand.lane_stride);
     reach(k.splits, operand.split_stride);
     for (int axis = 0; axis < k.rank; ++axis) reach(k.sizes[axis], operand.strides[axis]);
+    if (operand.index) {
+      require(operand.index < k.operand_count && operand.kind != KIND_POSITION, "no such index");
+      const Operand& index = k.operands[operand.index];
+      require(is_dtype(index.kind) && type_of(index.kind) == TYPE_INT64 && !index.index &&
+                  operand.index_size >= 1,
+              "a bad index");
+      reach(operand.index_size, operand.index_stride);
+    }
     if (operand.kind == KIND_POSITION) continue;
     require(within(operand.buffer, 0, Int(extents.size()) - 1), "unknown buffer");
     require(last < extents[operand.buffer] / item_size(operand.kind),
@@ -185,6 +193,12 @@ class CodeChecker {
     return operand;
   }
 
+  void check_is_narrow(const Operand& operand) const {
+    require(k.mode != MODE_ROW || operand.lane_stride == 0, "a wide load outside the loop");
+    for (int axis = k.row_rank; axis < k.rank; ++axis)
+      require(operand.strides[axis] == 0, "a wide load outside the loop");
+  }
+
   void check(int at) {
     const Instruction& in = k.code[at];
     require(for_cuda || !(in.flags & FLAG_NARROW), "a narrow instruction on the CPU");
@@ -193,9 +207,8 @@ class CodeChecker {
       case OP_LOAD: {
         const Operand& operand = operand_of(in);
         if (looped && loop_start < 0) {
-          require(k.mode != MODE_ROW || operand.lane_stride == 0, "a wide load outside the loop");
-          for (int axis = k.row_rank; axis < k.rank; ++axis)
-            require(operand.strides[axis] == 0, "a wide load outside the loop");
+          check_is_narrow(operand);
+          if (operand.index) check_is_narrow(k.operands[operand.index]);
         }
         const int raw = operand.kind == KIND_POSITION ? KIND_FLOAT32 : operand.kind;
         require(!for_cuda || !is_wide || kind_of(in.result) == raw, "a load changes the dtype");
@@ -204,6 +217,7 @@ class CodeChecker {
       case OP_STORE: {
         const Operand& operand = operand_of(in);
         require(operand.kind != KIND_POSITION, "a store to no buffer");
+        require(!operand.index || k.mode == MODE_ELEMENTWISE, "a scatter in a reduction");
         read(in, in.a, type_of(operand.kind), is_wide && type_of(operand.kind) == FLOAT);
         if (is_wide && type_of(operand.kind) == FLOAT) accumulator = {FLOAT, false, at};
         return;

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,9 @@ from torch.fx import Graph, Node
 
 from ...._frontend import effects
 from ...._frontend.description import Description, describe
-from ...._frontend.rules import RULES
+from ...._frontend.rules import RULES, Role
+from ...._ir.program import INDEXED, VIEWS, Program
+from ...._runtime.region import region_for
 from ...._targets import target_for
 from ...codegen import call_region
 from .. import nodes
@@ -56,10 +59,10 @@ def capturable(graph: Graph) -> Capturable | None:
     devices = {node.meta["val"].device for node in tensors if not _is_literal(node)}
     if len(devices) != 1 or not target_for(device := devices.pop()).has_cuda_graphs:
         return None
-    work = [node for node in graph.nodes if node.op == "call_function" and _launches(node)]
+    work = [node for node in graph.nodes if node.op == "call_function" and launches(node)]
     if not all(isinstance(node.meta["val"], Description) for node in inputs):
         return None  # A graph would keep a number that varies.
-    if not all(map(_never_waits, work)) or torch.are_deterministic_algorithms_enabled():
+    if not all(map(never_waits, work)) or torch.are_deterministic_algorithms_enabled():
         return None
 
     written = {nodes.root_of(target) for node in work for target in effects.written_operands(node)}
@@ -73,10 +76,11 @@ def capturable(graph: Graph) -> Capturable | None:
     graphed = max(
         busy + 2 * sum(map(_bytes, moved)) / BYTES_A_SECOND, HOST_REPLAY + HOST_COPY * len(moved)
     )
-    if HOST_LAUNCH * len(work) < LEAST_GAIN * graphed:
+    count = len(work) + sum(map(_summed_products, work))
+    if HOST_LAUNCH * count < LEAST_GAIN * graphed:
         return None
     fixed = [n for n, flag in enumerate(is_fixed) if flag]
-    return Capturable(device, fixed, copied, [n for n in fixed if inputs[n] in written], len(work))
+    return Capturable(device, fixed, copied, [n for n in fixed if inputs[n] in written], count)
 
 
 def _is_literal(node: Node) -> bool:
@@ -89,14 +93,25 @@ def _is_literal(node: Node) -> bool:
     return is_constant and not node.meta["val"].shape and not is_copied
 
 
-def _launches(node: Node) -> bool:
+def launches(node: Node) -> bool:
     return node.target is not operator.getitem and nodes.viewed(node) is None
 
 
-def _never_waits(node: Node) -> bool:
+def _summed_products(node: Node) -> int:
+    """A region is mostly one kernel. But each of these is another, with one for its vector."""
+    if node.target is not call_region:
+        return 0
+    region = region_for(str(node.args[0]))
+    products = sum(RULES[op].role == Role.PRODUCT for op in region.ops)
+    return products - sum(value.op == "matmul" for value in region._program.values)
+
+
+def never_waits(node: Node) -> bool:
     op: Any = node.target
     if op in (torch.ops.aten.masked_fill.Tensor, torch.ops.aten.masked_fill_.Tensor):
         return node.all_input_nodes[-1].meta["val"].device.type == "cpu"  # It reads the value.
+    if op is torch.ops.aten.index_put.default:  # It may have a mask.
+        return False
     if op is call_region or op is nodes.draw or str(op) in RULES:
         return True
     if not isinstance(op, torch._ops.OpOverload):
@@ -116,19 +131,39 @@ def _has_no_overlaps(value: Description) -> bool:
 
 
 def _device_seconds(node: Node) -> float:
+    if "is_idle" in node.meta:
+        return 0
     operands = [operand.meta["val"] for operand in node.all_input_nodes]
     described = describe(node)
     results = described if isinstance(described, list) else [described]
     results = [result for result in results if isinstance(result, Description)]
     name = getattr(node.target, "_opname", "")
     sizes = sorted(map(_bytes, operands + results))
-    if name in _INDEXING:
+    if node.target is call_region:
+        sizes = sorted(_region_bytes(region_for(str(node.args[0]))._program, node, results))
+    elif name in _INDEXING:
         sizes = [size for size in sizes if size < sizes[-1]]
     seconds = max(DEVICE_LAUNCH, sum(sizes) / BYTES_A_SECOND)
     if operations := _operations(name, operands, results):
         is_narrow = operands[0].torch_dtype.itemsize <= 2
         return max(seconds, operations / (TENSOR_OPERATIONS if is_narrow else WIDE_OPERATIONS))
     return seconds
+
+
+def _region_bytes(program: Program, node: Node, results: list[Description]) -> Iterator[int]:
+    """Without the tables that it indexes."""
+    values, tables = program.values, set()
+    for value in values:
+        if value.op in INDEXED:
+            table = values[value.args[0]]
+            while table.op in VIEWS:
+                table = values[table.args[0]]
+            tables.add(table)
+    operands: Any = node.args[1:]
+    for argument, operand in zip(program.arguments, operands, strict=True):
+        if argument not in tables:
+            yield _bytes(operand.meta["val"])
+    yield from map(_bytes, results)
 
 
 def _operations(name: str, operands: list[Description], results: list[Description]) -> int:

@@ -176,7 +176,10 @@ class _Copier:
             for n in self.repeating:
                 targets[n], sources[n] = _without_repeats(targets[n]), _without_repeats(sources[n])
         for group in self.groups:
-            torch._foreach_copy_(list(group(targets)), list(group(sources)))
+            if len(chosen := group(targets)) == 1:  # The other kernel gives a tensor few blocks.
+                chosen[0].copy_(group(sources)[0])
+            else:
+                torch._foreach_copy_(list(chosen), list(group(sources)))
 
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:

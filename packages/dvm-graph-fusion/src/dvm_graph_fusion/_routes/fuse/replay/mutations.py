@@ -90,7 +90,7 @@ def _is_convertible(
             return False
         if node in writes:
             target, *others = node.all_input_nodes
-            if last_use > position[node] or _functional_form(node) is None:
+            if last_use > position[node] or functional_form(node) is None:
                 return False
             if (is_input and target is not owner) or not set(others).isdisjoint(aliases):
                 return False
@@ -135,7 +135,7 @@ def _convert(aliases: list[Node], writes: list[Node]) -> None:
                 replaced.meta["overwritten_by"] = node
             earlier, memory, start = [], nodes.new_memory(), node.meta["offset"]
             op: Any = node.target
-            target = _functional_form(node)
+            target = functional_form(node)
             if target is nodes.draw:
                 node.args = (op, *node.meta["val"][:4], *node.args[1:])
             elif op._opname in _OWN_DERIVATIVE:
@@ -147,7 +147,7 @@ def _convert(aliases: list[Node], writes: list[Node]) -> None:
         earlier.append(node)
 
 
-def _functional_form(node: Node) -> Any:
+def functional_form(node: Node) -> Any:
     """The out-of-place op, if it surely gives the same dtype and strides."""
     op: Any = node.target
     result: Any = node.meta.get("val")

@@ -19,6 +19,7 @@ from ..errors import UnreplayableError, explain
 from ..record.guards import picker
 from .backward import OpError, joint_graph
 from .code import Run, fused_code, plain_code, results_of
+from .deferred_writes import defer_writes
 from .function import Differentiable
 from .generators import Generators
 from .segments import Cut, Segment
@@ -146,6 +147,7 @@ class Replay:
         writes = any(effects.writes(n.target) and "commit" not in n.meta for n in segment.nodes)
         if self.options.channels_last is not False and not writes:
             use_channels_last(graph, everywhere=bool(self.options.channels_last))
+        defer_writes(graph, self.options)
         return functools.partial(_without_views, fused_code(graph, self.options))
 
 

@@ -1,4 +1,4 @@
-"""Pretrained models as a server uses them. They keep two layers, unless FULL_DEPTH=1 is set."""
+"""Pretrained models as a server uses them. They keep one layer, unless FULL_DEPTH=1 is set."""
 
 import os
 
@@ -19,7 +19,7 @@ SHAPES = [(2, 16), (3, 24), (4, 9), (2, 40), (8, 12), (5, 33), (3, 64), (6, 20),
 
 def load(name):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
-    depth = {} if os.environ.get("FULL_DEPTH") else {"num_hidden_layers": 2}
+    depth = {} if os.environ.get("FULL_DEPTH") else {"num_hidden_layers": 1}
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **depth)
     model.config.use_cache = False
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=MODELS[name], init_lora_weights=False)

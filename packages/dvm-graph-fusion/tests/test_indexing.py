@@ -215,3 +215,12 @@ def test_a_call_that_fails_leaves_its_inputs_as_eager_does(name, route):
     with pytest.raises((IndexError, RuntimeError)):
         fused(total, x, torch.tensor([0, 1, 7]))
     assert_same(total, torch.ones(3, 5))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rows_beyond_the_tensor_check_no_label(device):
+    def losses(x, labels):
+        own = F.cross_entropy(x, torch.arange(3, device=device), reduction="none")
+        return own, F.cross_entropy(x, labels - 1, reduction="none")
+
+    check(losses, sample((3, 3), device=device), torch.tensor([1, 3, 2], device=device))

@@ -55,8 +55,10 @@ ON(PUT) {
 
 ON(NARROW_OP) {
   const unsigned one = next_word(), two = next_word();
-  as<Int>(narrows + number_of(one & 0xffff) * NARROW_PLANE) =
-      apply_to_words(argument, single(one >> 16), single(two & 0xffff), single(two >> 16));
+  Int& result = as<Int>(narrows + number_of(one & 0xffff) * NARROW_PLANE);
+  if (!in_rows()) result = 0;  // What a row beyond the tensor computes could fail an index's check.
+  else
+    result = apply_to_words(argument, single(one >> 16), single(two & 0xffff), single(two >> 16));
 }
 
 ON(INT_OP) {

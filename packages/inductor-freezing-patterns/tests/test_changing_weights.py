@@ -250,6 +250,20 @@ def test_weights_mapped_from_a_file(device, is_held, tmp_path):
     assert applied("fold_linear") == (not is_held)
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("is_held", [False, True], ids=["alone", "with its base"])
+def test_a_buffer_that_is_a_view_of_a_mapped_file(device, is_held, tmp_path):
+    torch.save(torch.randn(4), tmp_path / "scale.pt")
+    net = Net(lambda m, x: m.a(x) * m.scale, a=nn.Linear(4, 4))
+    net.register_buffer("scale", torch.load(tmp_path / "scale.pt", mmap=True)[...])
+    base = net.scale._base if is_held else None
+    check = Checked(net, torch.randn(3, 4))
+    before = check()
+    (base if is_held else net.scale).neg_()
+    assert not torch.equal(check(), before)
+    assert applied("fold_linear") == (not is_held)
+
+
 def test_inputs_that_overlap_and_are_written():
     net = Net(lambda m, a, b: (a.add_(1), m.a(b) * 2)[1], a=nn.Linear(8, 8))
     x, y = torch.ones(5, 8), torch.ones(5, 8)

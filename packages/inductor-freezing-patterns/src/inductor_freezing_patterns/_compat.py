@@ -195,6 +195,18 @@ def tensor_use_count(tensor: Any) -> int:
     return tensor._use_count()
 
 
+def has_private_base(tensor: torch.Tensor, storage: int) -> bool:
+    """Whether the tensor is a view of one, in this storage, that nothing else can reach."""
+    if tensor._base is None or storage_key(tensor._base) != storage:
+        return False
+    with torch.inference_mode(False):
+        return _holders_of_base(tensor) == _holders_of_base(torch.empty(1, device="cpu")[:1])
+
+
+def _holders_of_base(view: Any) -> tuple[int, int]:
+    return view._base._use_count(), sys.getrefcount(view._base)
+
+
 def packed_bytes(tensor: torch.Tensor) -> int:
     return torch.ops.mkldnn._nbytes(tensor)
 

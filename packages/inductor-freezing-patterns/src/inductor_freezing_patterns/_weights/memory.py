@@ -66,7 +66,13 @@ class Memory:
 
     def has_other_holders(self) -> bool:
         """Whether any tensor but the weights' own uses this storage."""
-        return _compat.storage_use_count(self.storage) > OWN_REFERENCES + len(self.weights)
+        return _compat.storage_use_count(self.storage) > self._idle_holders() + len(self.weights)
+
+    def _idle_holders(self) -> int:
+        """Ours, and the tensors that loaders leave behind as the bases of buffers."""
+        tensors = (weight.tensor() for weight in self.weights)
+        bases = sum(t is not None and _compat.has_private_base(t, self.key[0]) for t in tensors)
+        return OWN_REFERENCES + bases
 
     def move_weights(self, storage: torch.UntypedStorage, is_unchanged: Callable[[], bool]) -> bool:
         """Have the weights use a copy of these bytes, unless another thread gets in between."""
@@ -75,7 +81,7 @@ class Memory:
             return False
         key = _compat.storage_key(bytes_of(storage))
         _move(tensors, self.key[0], storage)
-        if is_unchanged() and _compat.storage_use_count(self.storage) == OWN_REFERENCES:
+        if is_unchanged() and _compat.storage_use_count(self.storage) == self._idle_holders():
             return True
         _move(tensors, key, self.storage)
         return False

@@ -289,4 +289,7 @@ def test_a_large_model_off_the_cpu_is_recorded_once_a_shape_recurs(device, first
     dvm.fuse(model)
     for rows in range(1, 9):
         model(torch.ones(rows, 8, device=device))
-    assert bool(fused_of(model).recordings) == (device == "cpu")
+    assert bool(fused_of(model).recordings) == bool(fused_of(model[0])) == (device == "cpu")
+    for _ in range(3):
+        model(torch.ones(2, 8, device=device))
+    assert fused_of(model).recordings and fused_of(model[0])

@@ -54,7 +54,7 @@ def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Term:
 
 @rule("gather.default")
 def gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Term:
-    source, places, dim = _stored(call, x), _indices(call, index, INT64), _dim(call, x, dim)
+    source, places, dim = _stored(call, x), _indices(call, index, INT32, INT64), _dim(call, x, dim)
     if len(places.shape) != len(source.shape):
         raise RefusedError("an index of another rank")
     for other, size in enumerate(places.shape):

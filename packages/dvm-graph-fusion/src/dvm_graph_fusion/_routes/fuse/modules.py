@@ -25,6 +25,8 @@ _COMPILED_CALL_GETTER = "get_compiled_call"
 LAYERS_TO_LEARN = 2
 # Off the CPU, to record a model of so many modules takes as long as tens of its steps.
 MANY_MODULES = 64
+# If its shapes go on changing, just to pass through its parts would cost a twentieth of each step.
+CALLS_TO_WITHDRAW = 4
 
 
 class FusedModule(Fused):
@@ -56,9 +58,15 @@ class FusedModule(Fused):
         return self.call(module, module._call_impl, args, kwargs)
 
     def is_too_soon(self, root: Root) -> bool:
-        if (first := self._first_shapes) and not first.are_all_new(root[1], root[2]):
-            self._first_shapes = None
-        return self._first_shapes is not None
+        if (first := self._first_shapes) is None:
+            return False
+        if first.are_all_new(root[1], root[2]):
+            if first.calls == CALLS_TO_WITHDRAW:
+                _uninstall_unused(root[0])
+            return True
+        self._first_shapes = None
+        _install_in_parts(root[0], self.name, self.options)
+        return False
 
     def foreseen_failure(self, signature: Signature) -> Reason | None:
         """To learn it anew for each layer would be a third of the wait. A retry is its own."""
@@ -115,6 +123,12 @@ def uninstall(model: Module) -> None:
             del vars(module)[_CALL]
         if isinstance(vars(module).get(_COMPILED_CALL_GETTER), _OwnCall):
             del vars(module)[_COMPILED_CALL_GETTER]
+
+
+def _uninstall_unused(model: Module) -> None:
+    for module in model.modules():
+        if (fused := fused_of(module)) and not (fused.is_root or fused.tally.calls):
+            del vars(module)[_CALL]
 
 
 def _install_in_parts(model: Module, name: str, options: Mapping[str, Any]) -> None:

@@ -84,10 +84,12 @@ class FirstShapes:
     """Until one of a model's inputs has a shape again, no replay could gain, even of a part."""
 
     def __init__(self) -> None:
+        self.calls = 0
         self._seen: dict[Hashable, None] = {}
 
     def are_all_new(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Of the tensors that are not on the CPU, if there are any."""
+        self.calls += 1
         shapes = [
             (key, value.shape)
             for key, value in (*enumerate(args), *kwargs.items())

@@ -67,6 +67,29 @@ def test_region_fusion_keeps_the_portable_stream():
     assert_close(together, draw([random_fusion]))
 
 
+@needs(dvm, random_fusion)
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_eagers_masks_and_draws_feed_regions(device):
+    def noisy(x):
+        return (torch.nn.functional.dropout(x.sin(), 0.5).exp() + torch.rand_like(x)).tanh()
+
+    def step(function):
+        torch.manual_seed(0)
+        x = torch.linspace(0, 3, 100, device=device, requires_grad=True)
+        result = function(x)
+        return result, torch.autograd.grad(result.sum(), x)
+
+    dvm.report(clear=True)
+    with enabled([dvm, random_fusion]):
+        assert_close(step(torch.compile(noisy)), step(noisy))
+    report = dvm.report()
+    regions = [{op.split(".")[-2] for op in region.ops} for region in report.regions]
+    assert any({"convert_element_type", "mul", "exp"} <= ops for ops in regions), report
+    assert any({"add", "tanh"} <= ops for ops in regions), report
+    assert all("inductor_random_fusion" in entry.subject for entry in report.declined), report
+
+
 @needs(meta)
 @each_network
 def test_a_meta_model_has_the_real_models_dtype_and_flops(network):

@@ -247,3 +247,12 @@ def test_a_cpu_norm_with_float32_parameters_is_fused():
     torch.compile(norm, backend="dvm")(x).sum().backward()
     assert {"native_layer_norm", "native_layer_norm_backward"} <= fused_ops()
     assert not dvm.report().declined
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32], ids=str)
+def test_a_narrow_integer_sum_wraps_before_it_is_used(machine, dtype):
+    def function(x):
+        return x.sum(1, dtype=dtype).float()
+
+    x = torch.full((3, 70), torch.iinfo(dtype).max, dtype=dtype, device=machine)
+    assert torch.equal(fused(function, x)(x), function(x))

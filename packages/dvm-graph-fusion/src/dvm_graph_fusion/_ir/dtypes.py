@@ -92,6 +92,7 @@ _TABLE = (
     DType("bool", _BOOL, 1, "unsigned char", FLOAT, "a ? 1.0f : 0.0f", "a != 0.0f"),
     DType("int32", _INTEGER, 4, "int", INT, from_float="v_to_int32(a)"),
     DType("int64", _INTEGER, 8, "Int", INT, from_float="v_to_int64(a)"),
+    DType("uint8", _INTEGER, 1, "unsigned char", INT, from_float="(unsigned char)(v_to_int64(a))"),
 )
 
 DTYPES = {dtype.name: dtype for dtype in _TABLE}

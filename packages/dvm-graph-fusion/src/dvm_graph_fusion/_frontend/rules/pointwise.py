@@ -127,7 +127,11 @@ def addcdiv(call: Call, a: Node, b: Node, c: Node, value: Any = 1) -> Term:
 
 @rule("prims.fma.default")
 def multiply_add(call: Call, a: Any, b: Any, c: Any) -> Term:
-    return call.get(a) * call.get(b) + call.get(c)
+    product = call.common_dtype(a, b)
+    if not product.is_integer:
+        return call.get(a) * call.get(b) + call.get(c)
+    wrapped = (call.get(a, product) * call.get(b, product)).to(product)
+    return wrapped.to(call.dtype.computed_in) + call.get(c)
 
 
 @rule("lerp.Scalar", "lerp.Tensor", takes=Takes.ONE_FLOAT)

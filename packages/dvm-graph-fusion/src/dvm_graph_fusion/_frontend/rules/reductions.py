@@ -26,6 +26,8 @@ def _cast_first(call: Call, x: Node) -> Term:
 @rule("sum.default", "sum.dim_IntList")
 def sum_(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
     term = _cast_first(call, x)
+    if term.dtype.is_integer:  # A register holds the whole sum, which the cast then wraps.
+        return term.to(INT64).reduce("sum", dims_of(term, dim)).to(term.dtype)
     return term.reduce("amax" if term.dtype is BOOL else "sum", dims_of(term, dim))
 
 
@@ -47,9 +49,11 @@ def _extremum(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = Fal
 
 
 def _truth(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
+    """The result for uint8 is uint8, and still only 0 or 1."""
+    term = call.get(x, BOOL, exact=True)
     if dim is not None and not isinstance(dim, int) and not dim:
-        return call.get(x, exact=True)
-    return _extremum(op, call, x, dim)
+        return term
+    return term.reduce(op, dims_of(term, dim))
 
 
 for _op, _whole, _logical in (("amax", "max", "any"), ("amin", "min", "all")):

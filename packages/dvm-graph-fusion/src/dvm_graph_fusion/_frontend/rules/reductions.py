@@ -51,9 +51,9 @@ def _extremum(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = Fal
 def _truth(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
     """The result for uint8 is uint8, and still only 0 or 1."""
     term = call.get(x, BOOL, exact=True)
-    if dim is not None and not isinstance(dim, int) and not dim:
-        return term
-    return term.reduce(op, dims_of(term, dim))
+    if dim is None or isinstance(dim, int) or dim:
+        term = term.reduce(op, dims_of(term, dim))
+    return term.to(call.dtype)
 
 
 for _op, _whole, _logical in (("amax", "max", "any"), ("amin", "min", "all")):

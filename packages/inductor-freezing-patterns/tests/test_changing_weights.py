@@ -76,6 +76,22 @@ def test_optimizer_steps(flavour):
     assert applied("freezing") == 1
 
 
+def test_a_step_that_leaves_no_sign_as_cudas_fused_ones(device):
+    net = model()
+    weight = net.conv.weight
+    unwatched = torch.from_dlpack(weight.detach())
+
+    class Silent(torch.optim.Optimizer):
+        def step(self):
+            unwatched.neg_()
+
+    check, optimizer = Checked(net), Silent([weight], {})
+    for _ in range(2):
+        before = check()
+        optimizer.step()
+        assert not torch.equal(check(), before)
+
+
 def test_a_training_pass_updates_batch_norm():
     net = model()
     check = Checked(net)
@@ -110,7 +126,7 @@ WRITES = {
     "data": lambda p: p.data.mul_(-2),
     "slice of data": lambda p: p.data[:1].fill_(3),
     "out": lambda p: torch.neg(p.detach().clone(), out=p.data),
-    "foreach": lambda p: torch._foreach_add_([p.data], 1),
+    "foreach": lambda p: torch._foreach_add_([p.detach()], 1),
     "init": lambda p: nn.init.normal_(p.data),
     "storage": lambda p: p.untyped_storage().copy_(torch.randn_like(p).untyped_storage()),
     "new memory": lambda p: setattr(p, "data", p.data * 2),
@@ -129,6 +145,16 @@ def test_every_way_to_write_is_followed_without_compiling_again():
     net.gain.data = net.gain.data + 1
     check()
     assert (applied("freezing"), applied("weight refresh")) == (1, 2 * len(WRITES) + 1)
+
+
+def test_a_write_to_a_list_through_data(device, request):
+    if device == "cuda":
+        reason = "its kernel writes through a read-only pointer; docs/changing-weights.md lists it"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    net = model()
+    check = Checked(net)
+    torch._foreach_add_([net.conv.weight.data], 1)
+    check()
 
 
 def test_an_alias_taken_before_the_compile_and_functional_batch_norm():

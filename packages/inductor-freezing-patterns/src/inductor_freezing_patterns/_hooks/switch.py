@@ -12,6 +12,7 @@ from .._stock.attention import apply_patterns
 from .._stock.cumsum import guard_cumsums
 from .._weights import headers
 from . import dynamo, inductor
+from .optimizers import STEP_HOOK
 
 
 def _options() -> Options:
@@ -22,6 +23,7 @@ def _options() -> Options:
 def _install(patches: contextlib.ExitStack) -> None:
     _compat.check_hooks()
     headers.extents()
+    patches.callback(STEP_HOOK.remove_if_unused)
     for hook, around in (
         (_compat.IS_PARAMETER_FREEZING, dynamo.is_parameter_freezing),
         (_compat.CALL_BACKEND, functools.partial(dynamo.call_backend, _options)),

@@ -1,7 +1,7 @@
 """One of a model's tensors, as recipes read it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -108,6 +108,14 @@ class Weight(Source):
                 self.memory.mark()
                 return
         raise HeldError("its memory is borrowed, and other tensors keep it from moving")
+
+
+def note_writes(tensors: Iterable[torch.Tensor]) -> None:
+    """For writes that leave no sign of their own."""
+    for tensor in tensors:
+        is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain(tensor)
+        if is_ordinary and (memory := _memories.get(key_of(tensor))):
+            memory.unmark()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -5,7 +5,9 @@ import itertools
 import math
 
 import pytest
+import shape_op_examples
 import torch
+import write_op_examples
 from support import DEVICES, DTYPES, Fused
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -29,6 +31,7 @@ nn.functional.silu nn.functional.leaky_relu nn.functional.hardtanh nn.functional
 nn.functional.rms_norm nn.functional.group_norm nn.functional.nll_loss
 nn.functional.max_pool2d nn.functional.embedding index_select gather index_copy index_put
 """.split()  # noqa: SIM905
+NAMES += [*shape_op_examples.OPINFO_NAMES, *write_op_examples.OPINFO_NAMES]
 OTHER_VARIANTS = (
     "reduction_with_dim",
     "with_dtype",
@@ -61,6 +64,8 @@ EXCEPTIONS = (
     "several indices at once",
     "a write that adds",
     "its region would have no tensor input",
+    *shape_op_examples.EXCEPTIONS,
+    *write_op_examples.EXCEPTIONS,
 )
 # Given an infinity, eager's running mean and folded weights give NaN where the formula does not.
 INFINITY_FOR_NAN = ("var_mean", "native_layer_norm", "nn.functional.group_norm")

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
-from dvm_graph_fusion._frontend.rules.indexing import WRITES
+from dvm_graph_fusion._frontend.rules.writes import WRITES
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
 

@@ -22,8 +22,8 @@ from .description import Description, describe
 from .effects import before_views, op_name
 from .rules import RULES, Role
 from .rules.attention import LOOKING_BACK
-from .rules.indexing import WRITES
 from .rules.operands import check_operands
+from .rules.writes import WRITES
 
 
 class Support(NamedTuple):

@@ -1,15 +1,22 @@
 """Lowering rules. Importing a module registers its rules."""
 
 from . import (  # noqa: F401
+    activations,
     ascend,
     attention,
+    constants,
+    extremes,
     indexing,
     layout,
+    losses,
     norms,
+    padding,
     pointwise,
     pooling,
     products,
     reductions,
+    resizing,
+    writes,
 )
 from .registry import RULES, Role, overloads_named
 

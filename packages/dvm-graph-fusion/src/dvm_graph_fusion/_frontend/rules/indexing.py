@@ -1,21 +1,18 @@
-"""Loads and writes at the places that an integer tensor gives, and ``arange``."""
+"""Loads at the places that an integer tensor gives, and ``arange``."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from ..._ir.builder import Term
-from ..._ir.dtypes import INT32, INT64, DType
+from ..._ir.dtypes import INT32, INT64
 from ..._ir.errors import DeclinedError
-from ..._ir.sizes import Shape, at_most, product, replaced
+from ..._ir.sizes import at_most
 from ..call import Call
 from .operands import RefusedError
+from .places import indices_of, listed, repeated_along, stored
 from .registry import Role, rule
-
-WRITES = ("aten.index_copy.default", "aten.index_put.default")
-"""They pay only where the result may take its operand's memory."""
 
 
 @rule("arange.default", role=Role.CONSTANT)
@@ -39,12 +36,12 @@ def embedding(call: Call, weight: Node, indices: Node, *args: Any, **kwargs: Any
     """Its other arguments are for the backward."""
     if len(call.builder.describe(weight).shape) != 2:
         raise RefusedError("a table that is not a matrix")
-    return _selected(call, weight, 0, _indices(call, indices, INT32, INT64))
+    return _selected(call, weight, 0, indices_of(call, indices, INT32, INT64))
 
 
 @rule("index_select.default")
 def index_select(call: Call, x: Node, dim: int, index: Node) -> Term:
-    return _selected(call, x, _dim(call, x, dim), _listed(_indices(call, index, INT32, INT64)))
+    return _selected(call, x, _dim(call, x, dim), listed(indices_of(call, index, INT32, INT64)))
 
 
 @rule("index.Tensor")
@@ -54,7 +51,7 @@ def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Term:
 
 @rule("gather.default")
 def gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Term:
-    source, places, dim = _stored(call, x), _indices(call, index, INT32, INT64), _dim(call, x, dim)
+    source, places, dim = stored(call, x), indices_of(call, index, INT32, INT64), _dim(call, x, dim)
     if len(places.shape) != len(source.shape):
         raise RefusedError("an index of another rank")
     for other, size in enumerate(places.shape):
@@ -63,40 +60,6 @@ def gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = False
                 raise RefusedError("an index that is larger than its source")
             source = source.narrow(other, 0, size)
     return source.gather(dim, places)
-
-
-@rule("index_copy.default")
-def index_copy(call: Call, x: Node, dim: int, index: Node, source: Node) -> Term:
-    dim, places = _dim(call, x, dim), _listed(_indices(call, index, INT64))
-    if _stored(call, source).shape != replaced(call.shape, dim, places.shape[0]):
-        raise RefusedError("a source of another shape than the rows that it replaces")
-    return _written(call, x, dim, places, source)
-
-
-@rule("index_put.default")
-def index_put(
-    call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False
-) -> Term:
-    dim, places = _only_index(call, x, indices)
-    if accumulate or len(places.shape) != 1:
-        raise DeclinedError("a write that adds, or whose index is not a list")
-    return _written(call, x, dim, places, values)
-
-
-def _stored(call: Call, x: Node) -> Term:
-    return call.held(x).to(call.dtype_of(x))
-
-
-def _indices(call: Call, index: Node, *dtypes: DType) -> Term:
-    if call.dtype_of(index) not in dtypes:
-        raise RefusedError(f"an index of dtype {call.dtype_of(index)}")
-    return call.held(index)
-
-
-def _listed(places: Term) -> Term:
-    if len(places.shape) > 1:
-        raise RefusedError("an index that is not a list")
-    return places.reshape((product(places.shape),))
 
 
 def _dim(call: Call, x: Node, dim: Any) -> int:
@@ -117,19 +80,12 @@ def _only_index(call: Call, x: Node, indices: Sequence[Node | None]) -> tuple[in
     return dim, places.apply("lt", 0).apply("where", places + size, places)
 
 
-def _along(places: Term, dim: int, shape: Shape) -> Term:
-    """The same places for each position along the other dims."""
-    count = product(places.shape)
-    listed = places.reshape(replaced((1,) * len(shape), dim, count))
-    return listed.expand(replaced(shape, dim, count))
-
-
 def _selected(call: Call, x: Node, dim: int, places: Term) -> Term:
     """The index's dims take the place of ``dim``."""
-    source = _stored(call, x)
+    source = stored(call, x)
     before, after = source.shape[:dim], source.shape[dim + 1 :]
     if not places.shape:
-        return source.gather(dim, _along(places, dim, source.shape))
+        return source.gather(dim, repeated_along(places, dim, source.shape))
     # All but its last are dims along which the source is repeated.
     *outer, _ = places.shape
     source = source.reshape((*before, *[1] * len(outer), *source.shape[dim:]))
@@ -138,14 +94,3 @@ def _selected(call: Call, x: Node, dim: int, places: Term) -> Term:
     return source.gather(
         dim + len(outer), places.expand((*before, *places.shape[: len(outer) + 1], *after))
     )
-
-
-def _written(call: Call, x: Node, dim: int, places: Term, values: Node) -> Term:
-    if call.dtype_of(values) is not call.dtype:
-        raise RefusedError("values of another dtype than their target")
-    if torch.are_deterministic_algorithms_enabled():
-        raise DeclinedError("a write whose order matters to deterministic algorithms")
-    places, source = _along(places, dim, call.shape), _stored(call, values)
-    if len(source.shape) > len(places.shape):
-        raise DeclinedError("values of a higher rank than their target")
-    return _stored(call, x).scatter(dim, places, source.expand(places.shape))

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from ... import _compat
 from ..._ir.builder import Term
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Size, replaced
 from ..call import Call
+from .places import position_within
 from .registry import Role, rule
 
 MAX_CAT_PARTS = 16
@@ -48,7 +48,7 @@ def slice_(
 ) -> Term:
     term = call.held(x)
     dim = _dim(term, dim)
-    first = _position(call, start or 0, call.builder.describe(x).shape[dim])
+    first = position_within(call, start or 0, call.builder.describe(x).shape[dim])
     return term.narrow(dim, first, call.shape[dim], call.builder.size(step))
 
 
@@ -56,7 +56,7 @@ def slice_(
 def select(call: Call, x: Node, dim: int, index: Any) -> Term:
     term = call.held(x)
     dim = _dim(term, dim)
-    first = _position(call, index, call.builder.describe(x).shape[dim])
+    first = position_within(call, index, call.builder.describe(x).shape[dim])
     return term.narrow(dim, first, 1).reshape(call.shape)
 
 
@@ -94,32 +94,6 @@ def stack(call: Call, tensors: Sequence[Node], dim: int = 0) -> Term:
     return call.builder.cat([part.reshape(shape) for part in _parts(call, tensors)], dim)
 
 
-@rule("slice_backward.default")
-def slice_backward(
-    call: Call, grad: Node, sizes: Any, dim: int, start: Any, end: Any, step: Any
-) -> Term:
-    return _placed(call, call.get(0).expand(call.shape), call.get(grad), dim, start, step)
-
-
-@rule("select_backward.default")
-def select_backward(call: Call, grad: Node, sizes: Any, dim: int, index: Any) -> Term:
-    part = call.get(grad).reshape(replaced(call.shape, dim % len(call.shape), 1))
-    return _placed(call, call.get(0).expand(call.shape), part, dim, index, 1)
-
-
-@rule("slice_scatter.default")
-def slice_scatter(
-    call: Call,
-    x: Node,
-    source: Node,
-    dim: int = 0,
-    start: Any = None,
-    end: Any = None,
-    step: Any = 1,
-) -> Term:
-    return _placed(call, call.get(x), call.get(source), dim, start or 0, step)
-
-
 @rule("constant_pad_nd.default")
 def pad(call: Call, x: Node, pad: Sequence[Any], value: Any = 0) -> Term:
     if not all(isinstance(width, int) and width >= 0 for width in pad):
@@ -139,29 +113,7 @@ def _parts(call: Call, tensors: Sequence[Node]) -> list[Term]:
     return [call.get(x) for x in tensors]
 
 
-def _placed(call: Call, whole: Term, part: Term, dim: int, start: Any, step: Any) -> Term:
-    if step != 1:
-        raise DeclinedError("a step other than 1")
-    dim = _dim(whole, dim)
-    first = _position(call, start, call.result.shape[dim])
-    end = first + part.shape[dim]
-    pieces = [whole.narrow(dim, 0, first), part, whole.narrow(dim, end, whole.shape[dim] - end)]
-    return call.builder.cat(pieces, dim)
-
-
 def _dim(term: Term, dim: Any) -> int:
     if not isinstance(dim, int):
         raise DeclinedError("a dim that is not a constant")
     return dim % max(len(term.shape), 1)
-
-
-def _position(call: Call, index: Any, length: Any) -> Size:
-    """A start that may be negative or out of range, as a place within ``length``."""
-    number = call.builder.describe(index) if isinstance(index, Node) else index
-    if _compat.statically_true(number >= 0) and _compat.statically_true(number <= length):
-        return call.builder.size(number)
-    if _compat.statically_true(number <= -length):
-        return 0
-    if _compat.statically_true(number < 0) and _compat.statically_true(-number <= length):
-        return call.builder.size(length) + call.builder.size(number)
-    raise DeclinedError("a start that cannot be proved in range")

@@ -29,20 +29,22 @@ class Rule(NamedTuple):
     """Takes a ``Call``, then the op's own arguments. Returns a term for each result."""
     role: Role
     takes: Takes
+    moves: bool
+    """It only moves or casts values, so it takes the dtypes that have no arithmetic."""
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *overloads: str, role: Role = Role.WORK, takes: Takes = Takes.ANY
+    *overloads: str, role: Role = Role.WORK, takes: Takes = Takes.ANY, moves: bool = False
 ) -> Callable[[Function], Function]:
     """Overloads are in the ``aten`` namespace unless they name another."""
 
     def register(lower: Function) -> Function:
         for overload in overloads:
             name = overload if overload.count(".") == 2 else f"aten.{overload}"
-            RULES[name] = Rule(lower, role, takes)
+            RULES[name] = Rule(lower, role, takes, moves or role == Role.VIEW)
         return lower
 
     return register

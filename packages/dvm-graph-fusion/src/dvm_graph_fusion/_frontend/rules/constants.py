@@ -1,0 +1,1 @@
+"""Tensors that are made from numbers alone."""

@@ -1,0 +1,1 @@
+"""Reductions that find a largest or a least element."""

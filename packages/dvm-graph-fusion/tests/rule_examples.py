@@ -1,5 +1,6 @@
 """A small call of every op that has a rule, and the same call with other dtypes and numbers."""
 
+import collections
 import importlib
 import itertools
 import operator
@@ -116,13 +117,19 @@ def op_named(name):
     return operator.attrgetter(name)(torch.ops)
 
 
+def _given_for(name):
+    # These files build their examples from this one's operands, so they are imported late.
+    others = map(importlib.import_module, ("shape_op_examples", "write_op_examples"))
+    return collections.ChainMap(*(other.BY_OP for other in others), BY_OP).get(name, {})
+
+
 def example(name):
     """The arguments by name. Those that are left out have their defaults."""
-    arguments = {}
+    arguments, given = {}, _given_for(name)
     for argument in op_named(name)._schema.arguments:
         kind = str(argument.type)
-        if argument.name in BY_OP.get(name, ()):
-            arguments[argument.name] = BY_OP[name][argument.name]
+        if argument.name in given:
+            arguments[argument.name] = given[argument.name]
         elif argument.name in BY_NAME:
             value = BY_NAME[argument.name]
             arguments[argument.name] = [value] if "List[int]" in kind and value == 1 else value

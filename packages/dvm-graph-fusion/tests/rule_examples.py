@@ -4,6 +4,7 @@ import collections
 import importlib
 import itertools
 import operator
+import random
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from dvm_graph_fusion._frontend.rules.attention import LOOKING_BACK
 # 1.3 is in no float dtype, 70000 is beyond float16, 2^40 beyond int32 and 1e39 beyond float32.
 NUMBERS = (True, 0, -0.0, 2, -3, 1.3, 70000, 2**40, 1e39)
 ROWS, COLUMNS = 4, 64
+QUICK_CHANGES = 16
 
 
 class Operand(NamedTuple):
@@ -23,6 +25,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...] = (ROWS, COLUMNS)
     dtype: torch.dtype | None = None
     is_positive: bool = False
+    is_probability: bool = False
 
 
 MATRIX, ROW, SINGLE = Operand(), Operand((COLUMNS,)), Operand(())
@@ -30,6 +33,8 @@ COLUMN = Operand((ROWS, 1), is_positive=True)
 POSITIVE_ROW = Operand((COLUMNS,), is_positive=True)
 MASK = Operand(dtype=torch.bool)
 LABELS = Operand((ROWS,), torch.int64, is_positive=True)
+CHANCES = Operand(is_probability=True)
+ROW_LABELS = LABELS._replace(shape=(ROWS, 1))
 ONE_LABEL = LABELS._replace(shape=(1,))
 
 BY_NAME = {
@@ -61,7 +66,6 @@ BY_NAME = {
     "eps": 0.125,
     "half_to_float": False,
     "self_is_result": False,
-    "target": LABELS,
     "reduction": 1,
     "ignore_index": -100,
     "total_weight": Operand((), is_positive=True),
@@ -73,8 +77,14 @@ BY_NAME = {
     "pad": [1, 2],
     "kernel_size": [2, 2],
     "rounding_mode": "floor",
+    "decimals": 1,
+    "keepdim": False,
+    "is_result": False,
     "input_dtype": torch.float32,
 }
+PIXEL_SCORES = {"self": Operand((2, COLUMNS, 2, 3)), "target": LABELS._replace(shape=(2, 2, 3))}
+GROUPS = {"N": ROWS, "C": COLUMNS, "HxW": 1, "group": 2}
+PER_GROUP = Operand((ROWS, 2), is_positive=True)
 BY_OP = {
     "aten.bmm.default": {"self": Operand((2, ROWS, 8)), "mat2": Operand((2, 8, COLUMNS))},
     "aten.addmm.default": {"self": ROW},
@@ -94,10 +104,34 @@ BY_OP = {
     "aten.lerp.Tensor": {"end": MATRIX},
     "aten.clamp.Tensor": {"min": MATRIX, "max": MATRIX},
     "aten.max_pool2d_with_indices.default": {"self": Operand((2, ROWS, COLUMNS))},
-    "aten.nll_loss_forward.default": {"weight": None},
-    "aten.nll_loss_backward.default": {"grad_output": SINGLE, "weight": None},
+    "aten.nll_loss_forward.default": {"target": LABELS},
+    "aten.nll_loss_backward.default": {"grad_output": SINGLE, "target": LABELS},
+    "aten.nll_loss2d_forward.default": PIXEL_SCORES,
+    "aten.nll_loss2d_backward.default": {"grad_output": SINGLE, **PIXEL_SCORES},
+    "aten.binary_cross_entropy.default": {"self": CHANCES, "target": CHANCES},
+    "aten.binary_cross_entropy_backward.default": {
+        "grad_output": SINGLE,
+        "self": CHANCES,
+        "target": CHANCES,
+    },
+    "aten.binary_cross_entropy_with_logits.default": {"target": CHANCES, "pos_weight": ROW},
+    "aten.soft_margin_loss.default": {"target": CHANCES},
+    "aten.soft_margin_loss_backward.default": {"target": CHANCES},
+    "aten.logit.default": {"self": CHANCES},
+    "aten.logit_backward.default": {"self": CHANCES},
+    "aten.log_sigmoid_backward.default": {"buffer": CHANCES},
+    "aten.glu_backward.default": {"grad_output": Operand((ROWS, COLUMNS // 2))},
+    "aten.hardtanh_backward.default": {"min_val": -1},
+    "aten.rrelu_with_noise_functional.default": {"training": False},
+    "aten.rrelu_with_noise_backward.default": {"lower": 0.125, "training": False},
+    "aten.prod.default": {"self": Operand((2, 2))},
+    "aten.prod.dim_int": {"dim": 0},
+    "aten.scatter.src": {"index": ROW_LABELS, "src": COLUMN},
+    "aten.scatter.value": {"index": ROW_LABELS},
+    "aten.scatter_add.default": {"index": ROW_LABELS, "src": COLUMN},
     "aten._fused_rms_norm_backward.default": {"output_mask": [True, True]},
-    "aten.native_group_norm.default": {"N": ROWS, "C": COLUMNS, "HxW": 1, "group": 2},
+    "aten.native_group_norm.default": GROUPS,
+    "aten.native_group_norm_backward.default": {"mean": PER_GROUP, "rstd": PER_GROUP, **GROUPS},
     "aten._to_copy.default": {"dtype": torch.float16},
     "prims.convert_element_type.default": {"dtype": torch.float16},
     "prims.prepare_softmax_online.default": {"a": MATRIX},
@@ -140,13 +174,14 @@ def example(name):
     return arguments
 
 
-def variations(name, device):
-    """Each dtype throughout; and from there, one argument changed in each way that it can be."""
+def variations(name, device, everything):
+    """Each dtype throughout; and from there, one argument changed in each way that it can be.
+
+    Short of everything, it is each dtype, and a few of the changes, which differ from op to op.
+    """
     schema, plain = op_named(name)._schema, example(name)
-    if device == "cuda":
-        plain |= {key: plain[key]._replace(dtype=torch.float32) for key in SAVED if key in plain}
     takes_numbers = torch._C._should_allow_numbers_as_tensors(name.split(".")[1])
-    changes = [{}]
+    changes = []
     for argument in schema.arguments:
         value, kind = plain.get(argument.name), str(argument.type)
         choices = []
@@ -164,25 +199,39 @@ def variations(name, device):
             choices += NUMBERS
         elif argument.name in ("dtype", "input_dtype"):
             choices += DTYPES
+        elif argument.name == "reduction":
+            choices += [0, 2]
         elif kind == "bool" and argument.name != "train":  # the saved statistics would not fit
             choices += [True, False]
         changes += [{argument.name: choice} for choice in choices]
-    for dtype, change in itertools.product(DTYPES, changes):
-        yield dtype, plain | change
+    changed = list(itertools.product(DTYPES, changes))
+    if not everything:
+        changed = random.Random(name).sample(changed, min(len(changed), QUICK_CHANGES))
+    for dtype, change in [*((dtype, {}) for dtype in DTYPES), *changed]:
+        yield dtype, plain | _saved_on(device, name, plain, dtype) | change
+
+
+def _saved_on(device, name, arguments, dtype):
+    """CUDA keeps a 16-bit norm's statistics in float32, except for GroupNorm's."""
+    if device != "cuda" or "group_norm" in name or dtype == torch.float64:
+        return {}
+    return {key: arguments[key]._replace(dtype=torch.float32) for key in SAVED if key in arguments}
 
 
 def tensor_for(operand, dtype, device, generator):
     """Floats that no narrower dtype holds, with zeros of both signs; or integers, but no zero."""
     dtype = operand.dtype or dtype
-    values = torch.randn(operand.shape, generator=generator) * 2
+    values = torch.randn(operand.shape, generator=generator, dtype=torch.float64) * 2
     if dtype == torch.bool:
         return (values > 0).to(device)
-    if operand.is_positive:
+    if operand.is_probability:
+        values = (values / 8 + 0.5).clamp(0, 1)
+    elif operand.is_positive:
         values = values.abs() + 1
     elif not dtype.is_floating_point:
         values += values.sign()
     elif operand.shape:
-        special = torch.tensor([0.0, -0.0, 1.3, -1.3])
+        special = values.new_tensor([0.0, -0.0, 1.3, -1.3])
         picks = torch.randint(8, operand.shape, generator=generator)
         values = torch.where(picks < 4, special[picks % 4], values)
-    return values.to(device, dtype)
+    return values.to(dtype).to(device)

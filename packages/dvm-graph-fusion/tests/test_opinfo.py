@@ -1,79 +1,54 @@
-"""PyTorch's own op samples against eager. ``--all-samples`` runs them all; by default, a slice."""
+"""PyTorch's own op samples against eager, forward and backward.
+
+``--all-samples`` runs them all; by default, a slice.
+"""
 
 import collections
+import contextlib
 import itertools
 import math
+import random
 
 import pytest
-import shape_op_examples
 import torch
-import write_op_examples
+from opinfo_entries import (
+    EXCEPTIONS,
+    EXCEPTIONS_IN_BACKWARDS,
+    NAMES,
+    OTHER_VARIANTS,
+    TRACED_AS,
+    UNREACHED,
+)
 from support import DEVICES, DTYPES, Fused
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import dvm_graph_fusion as dvm
+from dvm_graph_fusion._frontend.effects import writes
+from dvm_graph_fusion._frontend.rules import RULES
 
 pytest.importorskip("expecttest")  # the database needs it
 from torch.testing._internal.common_methods_invocations import op_db
 
 pytestmark = pytest.mark.slow
 
-NAMES = """
-add sub rsub mul div true_divide floor_divide remainder pow __rpow__ square eq ne lt le gt ge
-maximum minimum clamp clamp_min clamp_max where masked_fill neg abs sign sgn sqrt rsqrt reciprocal
-exp expm1 log log1p isfinite isinf isnan tanh sigmoid erf sin cos floor ceil trunc round lerp
-addcmul addcdiv logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-bitwise_not float half bfloat16 int long bool clone sum mean amax amin max min any all var
-var_mean std linalg.vector_norm softmax log_softmax _softmax_backward_data
-torch.ops.aten._safe_softmax.default native_layer_norm native_dropout_backward cat stack
-constant_pad_nd slice_scatter mm bmm addmm nn.functional.relu nn.functional.gelu
-nn.functional.silu nn.functional.leaky_relu nn.functional.hardtanh nn.functional.layer_norm
-nn.functional.rms_norm nn.functional.group_norm nn.functional.nll_loss
-nn.functional.max_pool2d nn.functional.embedding index_select gather index_copy index_put
-""".split()  # noqa: SIM905
-NAMES += [*shape_op_examples.OPINFO_NAMES, *write_op_examples.OPINFO_NAMES]
-OTHER_VARIANTS = (
-    "reduction_with_dim",
-    "with_dtype",
-    "decimals_0",
-    "decimals_3",
-    "decimals_neg_3",
-    "complex",
-)
 OPS = [op for op in op_db if op.name in NAMES and op.variant_test_name not in OTHER_VARIANTS]
-
-# Why a sample may stay with ATen. docs/testing.md explains each.
-EXCEPTIONS = (
-    "an empty tensor",
-    "dtype ",
-    "a number outside the range",
-    "eager rounds the steps of a 16-bit rounded division",
-    "an integer power",
-    "arithmetic on a bool",
-    "an operand that is not a float",
-    "a norm other than 1 or 2",
-    "a loss with class weights",
-    "padding that is negative",
-    "a step other than 1",
-    "a result that is not dense",
-    "an alpha of zero",
-    "a scaled 16-bit product",
-    "its indices are used",
-    "a window ",
-    "an index into a single number",
-    "several indices at once",
-    "a write that adds",
-    "its region would have no tensor input",
-    *shape_op_examples.EXCEPTIONS,
-    *write_op_examples.EXCEPTIONS,
-)
 # Given an infinity, eager's running mean and folded weights give NaN where the formula does not.
-INFINITY_FOR_NAN = ("var_mean", "native_layer_norm", "nn.functional.group_norm")
-QUICK_SAMPLES = 3
+INFINITY_FOR_NAN = ("var_mean", "std_mean", "native_layer_norm", "nn.functional.group_norm")
+# Given NaN or -0.0, the vector and scalar loops of these CPU kernels disagree.
+TWO_LOOPS = [
+    f"{name}_backward"
+    for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink", "logit")
+]
+REFUSALS = (RuntimeError, ValueError, ZeroDivisionError)
 
 
 def test_every_name_is_in_the_database():
-    assert {op.name for op in OPS} == set(NAMES)
+    assert {op.name for op in OPS} == NAMES
 
 
 @pytest.fixture(scope="module")
@@ -94,16 +69,41 @@ def with_extremes(tensor):
     return torch.where((torch.rand(tensor.shape) < 0.2).to(tensor.device), chosen, tensor)
 
 
-def cases(op, device, dtype, everything):
-    samples = list(op.sample_inputs(device, dtype))
-    if not everything:
-        samples = samples[:: -max(1, len(samples) // QUICK_SAMPLES)][:QUICK_SAMPLES]
-    variants = (lambda s: s, lambda s: s.noncontiguous(), lambda s: s)
-    for (number, sample), variant in itertools.product(enumerate(samples), range(3)):
-        if everything or number % 3 == variant:
-            changed = variants[variant](sample)
-            call = ((changed.input, *changed.args), changed.kwargs)
-            yield tree_map_only(torch.Tensor, with_extremes, call) if variant == 2 else call
+def variant_of(sample, variant):
+    """The call as it is, with strided tensors, or with extreme values."""
+    changed = sample.noncontiguous() if variant == 1 else sample
+    call = ((changed.input, *changed.args), changed.kwargs)
+    return tree_map_only(torch.Tensor, with_extremes, call) if variant == 2 else call
+
+
+def every_call(op, device, dtypes, requires_grad=False):
+    for dtype in dtypes:
+        samples = op.sample_inputs(device, dtype, requires_grad=requires_grad)
+        yield from itertools.starmap(variant_of, itertools.product(samples, range(3)))
+
+
+def some_calls(op, device, dtypes, requires_grad=False):
+    """One of each variant. The dtypes and samples differ from op to op, but not between runs."""
+    picker = random.Random(op.full_name)
+    for variant in (0, 2) if requires_grad else range(3):
+        dtype = picker.choice(dtypes) if variant == 1 else dtypes[0]
+        samples = op.sample_inputs(device, dtype, requires_grad=requires_grad)
+        if samples := list(itertools.islice(samples, 100)):
+            yield variant_of(picker.choice(samples), variant)
+
+
+@pytest.fixture
+def calls(request):
+    return every_call if request.config.getoption("--all-samples") else some_calls
+
+
+def forward_dtypes(op, device):
+    return [dtype for dtype in DTYPES if op.supports_dtype(dtype, device)]
+
+
+def backward_dtypes(op, device):
+    supported = op.supported_backward_dtypes(device) if op.supports_autograd else ()
+    return [dtype for dtype in DTYPES if dtype in supported and dtype.is_floating_point]
 
 
 def is_acceptable(ours, eager, precise):
@@ -121,18 +121,52 @@ def is_acceptable(ours, eager, precise):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
-def test_samples(op, device, request, tally):
-    everything = request.config.getoption("--all-samples")
-    dtypes = [dtype for dtype in DTYPES if op.supports_dtype(dtype, device)]
-    fused_count = 0
-    for dtype in dtypes if everything else dtypes[::2]:
-        for call in cases(op, device, dtype, everything):
-            outcome = run_sample(op, call)
-            tally[f"on {device}: {outcome}"] += 1
-            fused_count += outcome == "fused"
+def test_samples(op, device, calls, tally):
+    dtypes = forward_dtypes(op, device)
+    outcomes = [run_sample(op, call) for call in calls(op, device, dtypes)]
+    tally.update(f"on {device}: {outcome}" for outcome in outcomes)
     # The slice may have held only samples that stay with ATen.
-    every_outcome = (run_sample(op, call) for call in cases(op, device, dtypes[0], True))
-    assert fused_count or "fused" in every_outcome
+    every_outcome = (run_sample(op, call) for call in every_call(op, device, dtypes))
+    assert "fused" in outcomes or "fused" in itertools.islice(every_outcome, 300)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if backward_dtypes(op, "cpu")], ids=lambda op: op.full_name
+)
+def test_backwards(op, device, calls, tally):
+    for call in calls(op, device, backward_dtypes(op, device), requires_grad=True):
+        tally[f"on {device}, backward: {run_backward(op, call)}"] += 1
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.add(op)
+        return op(*args, **(kwargs or {}))
+
+
+def test_every_rule_is_reached_by_an_entry():
+    """Overloads that share a function are one rule. An op in place reaches the functional one's."""
+    watch = Watch()
+    for op in OPS:
+        dtype, has_backward = forward_dtypes(op, "cpu")[0], bool(backward_dtypes(op, "cpu"))
+        samples = op.sample_inputs("cpu", dtype, requires_grad=has_backward)
+        for sample in itertools.islice(samples, 12):
+            function, tensors = as_function(op, ((sample.input, *sample.args), sample.kwargs))
+            with contextlib.suppress(*REFUSALS), watch:
+                results = [result for result in tensors_in(function(*tensors)) if result.grad_fn]
+                torch.autograd.backward(results, [result.detach() for result in results])
+    seen = {str(op) for op in watch.seen}
+    seen |= {traced for name in seen for traced in TRACED_AS.get(name, [name.replace("_.", ".")])}
+    reached = {RULES[name].lower for name in seen if name in RULES}
+    unreached = {name for name, rule in RULES.items() if rule.lower not in reached}
+    missing = sorted(name for name in unreached if not name.startswith(tuple(UNREACHED)))
+    assert not missing, " ".join(missing)
+    assert all(any(name.startswith(start) for name in RULES) for start in UNREACHED)
 
 
 def assert_refused(function, tensors):
@@ -166,6 +200,8 @@ def as_function(op, call):
     tensors = [leaves[n] for n in places]
 
     def function(*given):
+        if op.name == "nn.functional.batch_norm":  # It updates its statistics.
+            given = [tensor.clone() for tensor in given]
         values = dict(enumerate(leaves)) | dict(zip(places, given, strict=True))
         args, kwargs = tree_unflatten(values.values(), structure)
         result = op(*args, **kwargs)
@@ -175,41 +211,118 @@ def as_function(op, call):
     return function, tensors
 
 
+def tensors_in(results):
+    return [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+
+
 def run_sample(op, call):
     function, tensors = as_function(op, call)
     try:
-        expected = tree_leaves(function(*tensors))
-    except (RuntimeError, ZeroDivisionError):
+        function(*tensors)
+    except REFUSALS:
         assert_refused(function, tensors)
         return "refused by eager"
-    fused = Fused(function, *tensors)
-    actual = tree_leaves(fused(*tensors))
+    outcome = run(op, call, function, tensors, EXCEPTIONS)
+    if outcome != "nothing to compute":
+        return outcome
+
+    def followed(anchor, *tensors):
+        """A view or a constant joins a region only through work that follows it."""
+        return [result.where(anchor, result) for result in tensors_in(function(*tensors))]
+
+    device = tensors_in(function(*tensors))[0].device
+    return run(op, call, followed, [torch.tensor(True, device=device), *tensors], EXCEPTIONS)
+
+
+def run_backward(op, call):
+    forward, given = as_function(op, call)
+    try:
+        flowing = [result for result in tensors_in(forward(*given)) if result.requires_grad]
+    except REFUSALS:
+        return "refused by eager"
+    if not flowing:
+        return "nothing to compute"
+
+    def both_ways(*tensors):
+        """Takes the call's tensors, and then a gradient for each result that has one."""
+        pairs = zip(tensors, given, strict=False)
+        operands = [new.detach().requires_grad_(old.requires_grad) for new, old in pairs]
+        results = [result for result in tensors_in(forward(*operands)) if result.requires_grad]
+        leaves = [operand for operand in operands if operand.requires_grad]
+        gradients = torch.autograd.grad(results, leaves, tensors[len(given) :], allow_unused=True)
+        return [tensor.detach() for tensor in tensors_in((results, gradients))]
+
+    tensors = [*(tensor.detach() for tensor in given), *map(torch.randn_like, flowing)]
+    return run(op, call, both_ways, tensors, EXCEPTIONS + EXCEPTIONS_IN_BACKWARDS)
+
+
+def run(op, call, function, tensors, exceptions):
+    if op.name == "nn.functional.rrelu" and call[1].get("training"):
+        return "left to ATen: a random draw"
+    with Watch() as watch:
+        function(*tensors)
+    try:
+        traceable = function
+        if any(map(writes, watch.seen)):  # Many composite ops work in place on a temporary.
+            with enable_python_dispatcher():
+                module = make_fx(function, tracing_mode="fake")(*tensors)
+            traceable = torch.func.functionalize(module)
+        fused = Fused(traceable, *tensors, functional=False)
+    except (DataDependentOutputException, GuardOnDataDependentSymNode):
+        return "Python reads a value"
+    compare(op, call, function, tensors, tree_leaves(fused(*tensors)))
+    return outcome_of(fused, exceptions, call)
+
+
+class OneLoop(TorchDispatchMode):
+    """Eager takes its scalar loop for strided operands, and its vector loop for all but a tail."""
+
+    def __init__(self, is_scalar):
+        super().__init__()
+        self.is_scalar = is_scalar
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op._opname not in TWO_LOOPS:
+            return op(*args, **(kwargs or {}))
+        if self.is_scalar:
+            return op(*tree_map_only(torch.Tensor, lambda x: torch.stack([x, x], -1)[..., 0], args))
+        return op(*tree_map_only(torch.Tensor, lambda x: torch.stack([x] * 128), args))[0]
+
+
+def compare(op, call, function, tensors, actual):
+    expected = tree_leaves(function(*tensors))
     for number, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
 
         def precise(number=number):
             doubles = [t.double() if t.is_floating_point() else t for t in tensors]
-            if op.name == "_softmax_backward_data":  # its last argument must match them
-                return op(*doubles, call[0][2], torch.float64)
+            if op.name == "_softmax_backward_data" and len(doubles) == 2:
+                return op(*doubles, call[0][2], torch.float64)  # Its last argument must match them.
             return tree_leaves(function(*doubles))[number].double()
 
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), call
         good = is_acceptable(ours, eager, precise)
+        for is_scalar in () if good.all() else (True, False):
+            with OneLoop(is_scalar):
+                good |= is_acceptable(ours, tree_leaves(function(*tensors))[number], precise)
         if op.name in INFINITY_FOR_NAN:
             good |= eager.isnan() & ours.isinf()
         if op.name == "nn.functional.rms_norm" and eager.is_cuda:
             # Given an infinity, eager's kernel for unaligned rows gives NaN, and its others zero.
-            on_cpu = function(*(tensor.cpu() for tensor in tensors)).to(eager.device)
-            good |= eager.isnan() & (ours == on_cpu)
-        assert good.all(), f"{ours[~good][:5]} for {eager[~good][:5]} from {call}"
+            on_cpu = tree_leaves(function(*(tensor.cpu() for tensor in tensors)))[number]
+            good |= eager.isnan() & (ours == on_cpu.to(eager.device))
+        assert good.all(), f"{ours[~good][:5]} for {eager[~good][:5]} in {eager.dtype} from {call}"
 
+
+def outcome_of(fused, exceptions, call):
+    excuses = {}
     for name, reason in fused.declined:
-        if name == "aten.nll_loss2d_forward.default":
-            return "left to ATen: a loss over more than two dims"
-        if name == "aten.embedding_renorm.default":
-            return "left to ATen: an embedding's max_norm"
-        for exception in EXCEPTIONS:
-            if reason.startswith(exception):
-                return f"left to ATen: {exception.strip()}"
-    assert not fused.left, (fused.declined, call)
+        for exception in exceptions:
+            if reason.startswith(exception) or name.startswith(exception):
+                excuses[name] = exception.strip()
+    if "an empty tensor" not in excuses.values():
+        left = {name for name in fused.left if not name.startswith("aten.new_empty")}
+        assert left <= excuses.keys(), (left - excuses.keys(), fused.declined, call)
+    if excuses:
+        return f"left to ATen: {next(iter(excuses.values()))}"
     assert not dvm.report().declined, "a region ran on the reference interpreter"
     return "fused" if fused.launches else "nothing to compute"

@@ -1,4 +1,7 @@
-"""Every rule in every dtype, against eager: its values, its rounding, and what it refuses."""
+"""Every rule in every dtype, against eager: its values, its rounding, and what it refuses.
+
+``--all-samples`` tries every change to every argument; by default, a slice.
+"""
 
 import operator
 
@@ -9,10 +12,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from dvm_graph_fusion._frontend.description import describe
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules.writes import WRITES
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
+from dvm_graph_fusion._routes.fuse.nodes import may_fail
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +26,9 @@ EXACT = """
 add sub rsub mul eq ne lt le gt ge maximum minimum clamp clamp_min clamp_max hardtanh relu
 leaky_relu where masked_fill neg abs sign sgn floor ceil trunc round threshold_backward
 leaky_relu_backward copy _to_copy full_like fill constant_pad_nd cat floor_divide remainder
-arange embedding index_select index gather index_copy index_put
+arange embedding index_select index gather index_copy index_put nan_to_num frac heaviside
+threshold hardshrink hardshrink_backward softshrink_backward hardtanh_backward _prelu_kernel
+_prelu_kernel_backward scatter scatter_add copysign fmod
 """.split()  # noqa: SIM905
 FIRST_RESULT_ONLY = (
     "aten.max_pool2d_with_indices.default",
@@ -72,18 +79,29 @@ def traced(op, args, kwargs, device, fake_mode):
     return graph
 
 
+def may_fail_in_fuse(graph, op):
+    """Its recordings hold descriptions in place of fake tensors."""
+    recorded = torch.fx.Graph()
+    copies = {}
+    recorded.graph_copy(graph, copies)
+    for node in copies.values():
+        node.meta["val"] = describe(node)
+    return may_fail(next(node for node in recorded.nodes if node.target is op))
+
+
 def matches(ours, eager, is_exact, dtypes):
     if not eager.is_floating_point():
         return ours == eager
     if is_exact:
+        ours, eager = ours.double(), eager.double()
         return ((ours == eager) & (ours.signbit() == eager.signbit())) | (
             ours.isnan() & eager.isnan()
         )
     # Eager rounds a 16-bit op's inner steps, so its error follows the size of the whole tensor.
     step = max(4 * torch.finfo(d).eps for d in (eager.dtype, *dtypes) if d.is_floating_point)
-    step = max(step, 2e-6)
-    typical = eager.float().nan_to_num(0, 0, 0).abs().mean().item()
-    return torch.isclose(ours.float(), eager.float(), step, step * typical, equal_nan=True)
+    step = max(step, 2e-6 if step > 1e-13 else 1e-13)
+    typical = eager.double().nan_to_num(0, 0, 0).abs().mean().item()
+    return torch.isclose(ours.double(), eager.double(), step, step * typical, equal_nan=True)
 
 
 def spread_out(tensor):
@@ -103,20 +121,24 @@ def outcome(name, dtype, arguments, device, fake_mode):
     graph = traced(op, args, kwargs, device, fake_mode)
     if graph is None:
         return "not traced"
+    fuse_expects_failure = may_fail_in_fuse(graph, op)
     programs = fuse_graph(graph, Options(), add_region_call, donate=name in WRITES).programs
     if not any(name in program.origins for program in programs):
         return "declined"
+    can_fail = any(value.may_fail for program in programs for value in program.values)
+    if can_fail and not fuse_expects_failure:
+        return "WRONG: it can fail for some values, which fuse's may_fail does not know"
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     run = generate(graph, None, inputs_are_guarded=False).load()
     try:
         expected = tree_leaves(op(*args, **kwargs))
-    except (RuntimeError, NotImplementedError) as error:
+    except (RuntimeError, NotImplementedError, IndexError) as error:
         if str(error) != "ZeroDivisionError":
             return f"WRONG: eager refuses it: {str(error).splitlines()[0]}"
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             run([torch.ones(1, device=device), *tensors])
         return "refused"
-    is_division = name.split(".")[1] in ("div", "floor_divide", "remainder")
+    is_division = name.split(".")[1] in ("div", "floor_divide", "remainder", "fmod")
     if is_division and not expected[0].is_floating_point() and not torch.as_tensor(args[1]).all():
         return "arbitrary"  # on CUDA, where dividing by zero does not raise
     is_exact = name.split(".")[1] in EXACT and arguments.get("alpha", 1) in (0, 1, 2)
@@ -138,11 +160,11 @@ def outcome(name, dtype, arguments, device, fake_mode):
     [(name, "cpu") for name in NAMES if name not in CUDA_ONLY]
     + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in NAMES],
 )
-def test_a_rule_does_what_eager_does_in_every_dtype(name, device):
-    fake_mode = FakeTensorMode()
+def test_a_rule_does_what_eager_does_in_every_dtype(name, device, request):
+    fake_mode, everything = FakeTensorMode(), request.config.getoption("--all-samples")
     outcomes = [
         (outcome(name, dtype, arguments, device, fake_mode), dtype, arguments)
-        for dtype, arguments in variations(name, device)
+        for dtype, arguments in variations(name, device, everything)
     ]
     wrong = [" ".join(map(str, row)) for row in outcomes if row[0].startswith("WRONG")]
     assert not wrong, "\n".join(["", *wrong])

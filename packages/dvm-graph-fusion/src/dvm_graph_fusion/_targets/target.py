@@ -49,6 +49,10 @@ class EagerKernels:
     """So ``var`` and ``std`` neither overflow nor underflow on the way."""
     clamp_keeps_zeros: bool = False
     """A zero that meets a bound of zero keeps its own sign."""
+    rounds_thresholds: bool = False
+    """``threshold`` and ``softshrink`` round their bound to a 16-bit tensor's dtype."""
+    buffers_log_sigmoid: bool = False
+    """Its backward reads the exponentials that its forward has kept."""
     mixes_norms: bool = True
     """LayerNorm and GroupNorm take a 16-bit input with float32 parameters."""
     pools_integers: bool = False

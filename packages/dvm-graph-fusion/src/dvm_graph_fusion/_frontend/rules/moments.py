@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 
 from ..._ir.builder import Term
-from ..._ir.dtypes import DType
+from ..._ir.dtypes import FLOAT32, DType
+from ..._ir.ops import CANCELLED
 from ..._ir.reference import torch_dtype
 from ..._ir.sizes import product
 
@@ -57,6 +58,10 @@ def _exact_terms(dtype: DType) -> float:
 def scaled_moments(x: Term, dims: Sequence[int], at_any_scale: bool) -> ScaledMoments:
     """The squares of a constant row stay in range; with ``at_any_scale``, every row's do."""
     share = x.count(dims).apply("reciprocal")
+    if x.dtype is not FLOAT32:  # Eager has no wider dtype to sum these in either.
+        guess = (x * share).reduce("sum", dims)
+        mean, squares = _corrected(guess, x - guess, dims, share)
+        return ScaledMoments(mean, squares, x.builder.constant(1, x.dtype))
     peak = x.reduce("peak", dims) if at_any_scale else None
     guess = (x * share).reduce("sum", dims)
     # A small mean does not show that the values are small.
@@ -71,4 +76,9 @@ def _corrected(
 ) -> tuple[Term, Term]:
     total, squares = (term.reduce("sum", dims) for term in (deviations, deviations * deviations))
     mean = guess.apply("corrected_mean", total, share)
-    return mean, squares.apply("corrected_squares", total, share)
+    if squares.dtype is FLOAT32:
+        return mean, squares.apply("corrected_squares", total, share)
+    # The same steps as that op, whose bound on the excess is float32's.
+    excess = (total * share * total).apply("minimum", 2.0**1023)
+    rest = squares - excess
+    return mean, rest.apply("le", excess * CANCELLED).apply("where", 0, rest)

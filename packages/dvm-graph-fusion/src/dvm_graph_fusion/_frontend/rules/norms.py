@@ -6,12 +6,12 @@ import torch
 from torch.fx import Node
 
 from ..._ir.builder import Term
-from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
+from ..._ir.reference import torch_dtype
 from ..._ir.sizes import Shape, exact_quotient
 from ..call import Call
 from .moments import moments, plain_moments, sums_exactly
-from .operands import Takes
+from .operands import RefusedError, Takes
 from .registry import rule
 
 Results = tuple[Term | None, ...]
@@ -62,7 +62,7 @@ def layer_norm_backward(
 @rule("_fused_rms_norm.default", takes=Takes.ONE_FLOAT)
 def rms_norm(call: Call, x: Node, shape: Any, weight: Any, eps: Any) -> Results:
     term = call.get(x)
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    eps = torch.finfo(torch_dtype(term.dtype)).eps if eps is None else eps
     scale = ((term * term).mean(_last_dims(term, len(shape))[1]) + call.get(eps)).apply("rsqrt")
     return _affine(term * scale, call.optional(weight)), scale
 
@@ -87,10 +87,18 @@ class _Channels:
         self.shape: Shape = (self.x.shape[1], *[1] * (len(self.others) - 1))
 
     def get(self, node: Node) -> Term:
-        return self.call.get(node, FLOAT32).reshape(self.shape)
+        return self.call.get(node, self.x.dtype).reshape(self.shape)
 
     def optional(self, node: Node | None) -> Term | None:
         return None if node is None else self.get(node)
+
+    def grouped_shape(self, groups: int) -> Shape:
+        """The channels' dim becomes two: the group, and the place in it."""
+        batch, count, *rest = self.x.shape
+        per_group = exact_quotient(count, self.call.builder.size(groups))
+        if per_group is None:
+            raise DeclinedError("a dynamic number of channels")
+        return (batch, self.call.builder.size(groups), per_group, *rest)
 
 
 @rule("_native_batch_norm_legit_no_training.default", takes=Takes.BATCH_NORM)
@@ -101,6 +109,29 @@ def batch_norm_inference(
     scale = (channels.get(var) + call.get(eps)).apply("rsqrt")
     result = (channels.x - channels.get(mean)) * _affine(scale, channels.optional(weight))
     return _affine(result, None, channels.optional(bias)), channels.get(mean), scale
+
+
+def _over_batch(channels: _Channels, weight: Any, bias: Any, eps: Any) -> tuple[Term, ...]:
+    """The result, the mean, the reciprocal of the standard deviation, and the variance."""
+    # The result has a pass of its own, which is shortest if it starts from the values.
+    mean, variance, _ = moments(channels.x, channels.others)
+    scale = (variance + channels.call.get(eps)).apply("rsqrt")
+    normal = (channels.x - mean) * scale
+    return (
+        _affine(normal, channels.optional(weight), channels.optional(bias)),
+        mean,
+        scale,
+        variance,
+    )
+
+
+@rule("_native_batch_norm_legit.no_stats", takes=Takes.BATCH_NORM)
+def batch_norm_without_statistics(
+    call: Call, x: Node, weight: Any, bias: Any, training: bool, momentum: Any, eps: Any
+) -> Results:
+    if not training:
+        raise RefusedError("no statistics outside training")
+    return _over_batch(_Channels(call, x), weight, bias, eps)[:3]
 
 
 @rule("_native_batch_norm_legit_functional.default", takes=Takes.BATCH_NORM)
@@ -118,16 +149,12 @@ def batch_norm_training(
     if not training:
         raise DeclinedError("the functional form outside training")
     channels, share = _Channels(call, x), call.get(momentum)
-    # The result has a pass of its own, which is shortest if it starts from the values.
-    mean, variance, _ = moments(channels.x, channels.others)
-    scale = (variance + call.get(eps)).apply("rsqrt")
-    normal = (channels.x - mean) * scale
+    result, mean, scale, variance = _over_batch(channels, weight, bias, eps)
     count = channels.x.count(channels.others)
     running = [
         channels.get(old) * (1 - share) + new * share
         for old, new in ((running_mean, mean), (running_var, variance * (count / (count - 1))))
     ]
-    result = _affine(normal, channels.optional(weight), channels.optional(bias))
     return result, mean, scale, *running
 
 
@@ -162,12 +189,41 @@ def group_norm(
     call: Call, x: Node, weight: Any, bias: Any, n: Any, c: Any, hw: Any, groups: int, eps: Any
 ) -> Results:
     channels = _Channels(call, x)
-    batch, count, *rest = channels.x.shape
-    per_group = exact_quotient(count, call.builder.size(groups))
-    if per_group is None:
-        raise DeclinedError("a dynamic number of channels")
-    grouped = channels.x.reshape((batch, call.builder.size(groups), per_group, *rest))
+    grouped = channels.x.reshape(channels.grouped_shape(groups))
     measured = moments(grouped, range(2, len(grouped.shape)))
     normal, mean, scale = _standardise(measured, call.get(eps))
     normal = normal.reshape(channels.x.shape)
     return _affine(normal, channels.optional(weight), channels.optional(bias)), mean, scale
+
+
+@rule("native_group_norm_backward.default", takes=Takes.NORM)
+def group_norm_backward(
+    call: Call,
+    grad: Node,
+    x: Node,
+    mean: Node,
+    rstd: Node,
+    weight: Any,
+    n: Any,
+    c: Any,
+    hw: Any,
+    groups: int,
+    output_mask: Any,
+) -> Results:
+    channels = _Channels(call, x)
+    shape = channels.grouped_shape(groups)
+    pixels = range(3, len(shape))
+    per_group, per_channel = (*shape[:2], 1), (1, *shape[1:3])
+
+    def spread(node: Node, sizes: Shape) -> Term:
+        return call.get(node, channels.x.dtype).reshape((*sizes, *[1] * len(pixels)))
+
+    dy, scale = call.get(grad).reshape(shape), spread(rstd, per_group)
+    normal = (channels.x.reshape(shape) - spread(mean, per_group)) * scale
+    gain = None if weight is None else spread(weight, per_channel)
+    # All three results follow from these sums over each channel of each image.
+    total, moment = (term.reduce("sum", pixels) for term in (dy, dy * normal))
+    count = dy.count([2, *pixels])
+    offset, tilt = (_affine(term, gain).reduce("sum", [2]) / count for term in (total, moment))
+    dx = (_affine(dy, gain) - offset - normal * tilt) * scale
+    return dx, moment.reduce("sum", [0]), total.reduce("sum", [0])

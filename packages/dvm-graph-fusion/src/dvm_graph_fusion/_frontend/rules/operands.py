@@ -17,6 +17,7 @@ from ..._ir.errors import DeclinedError
 from ..._ir.reference import torch_dtype
 from ..call import Call
 from ..description import Description
+from ..effects import op_name
 
 
 class RefusedError(DeclinedError):
@@ -36,14 +37,13 @@ class Takes(enum.Enum):
     FLOATS = enum.auto()
     """Every tensor is of a float dtype."""
     ONE_FLOAT = enum.auto()
-    """Every tensor, apart from class indices, is of the same float dtype."""
+    """Every tensor, apart from indices, is of the same float dtype."""
     NORM = enum.auto()
     """Likewise; but where eager allows, a 16-bit input may have float32 parameters."""
     BATCH_NORM = enum.auto()
     """Likewise, and eager always allows it."""
 
 
-_INDICES = ("target",)
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 # A norm's forward saves these for its backward. Tracing does not always know their true dtype.
 _SAVED = ("mean", "rstd", "save_mean", "save_invstd")
@@ -85,6 +85,13 @@ def check_fits(number: Any, dtype: DType) -> None:
         raise RefusedError(f"a number that can be outside the range of {dtype}")
 
 
+def known(number: Any) -> Any:
+    """A number that decides the formula, or whether eager raises, must be a constant."""
+    if isinstance(number, Node):
+        raise DeclinedError("a parameter that is not a constant")
+    return number
+
+
 def _limits(dtype: torch.dtype) -> tuple[float, float]:
     if dtype == torch.bool:
         return 0, 1
@@ -93,10 +100,11 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _check_dtypes(call: Call, values: Mapping[str, Any], takes: Takes) -> None:
+    indices = ("target",) if "nll_loss" in op_name(call.node) else ("indices",)
     tensors = {
         name: value.torch_dtype
         for name, value in values.items()
-        if isinstance(value, Description) and name not in _INDICES
+        if isinstance(value, Description) and name not in indices
     }
     if takes == Takes.NUMBERS:
         if torch.bool in tensors.values() or isinstance(values.get("other"), bool | torch.SymBool):

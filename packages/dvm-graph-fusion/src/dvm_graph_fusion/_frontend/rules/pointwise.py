@@ -165,21 +165,6 @@ def clamp_max(call: Call, x: Node, max: Any) -> Term:
     return clamp(call, x, None, max)
 
 
-@rule("hardtanh.default", takes=Takes.FLOATS)
-def hardtanh(call: Call, x: Node, min_val: Any = -1, max_val: Any = 1) -> Term:
-    return clamp(call, x, min_val, max_val)
-
-
-@rule("relu.default", takes=Takes.NUMBERS)
-def relu(call: Call, x: Node) -> Term:
-    return clamp(call, x, 0)
-
-
-@rule("leaky_relu.default", takes=Takes.FLOATS)
-def leaky_relu(call: Call, x: Node, negative_slope: Any = 0.01) -> Term:
-    return leaky_relu_backward(call, x, x, negative_slope, False)
-
-
 def _condition(call: Call, mask: Node) -> Term:
     if call.dtype_of(mask) is not BOOL:
         raise RefusedError("a condition that is not bool")
@@ -207,7 +192,8 @@ for _name in ("and", "or", "xor", "not"):
 
 
 def _exact_float(call: Call, x: Node) -> Term:
-    return call.get(x, call.dtype_of(x), exact=True).to(FLOAT32)
+    term = call.get(x, call.dtype_of(x), exact=True)
+    return term if term.dtype.is_floating else term.to(FLOAT32)
 
 
 @rule("isfinite.default")
@@ -218,6 +204,21 @@ def isfinite(call: Call, x: Node) -> Term:
 @rule("isinf.default")
 def isinf(call: Call, x: Node) -> Term:
     return _exact_float(call, x).apply("abs").apply("eq", math.inf)
+
+
+@rule("isposinf.default")
+def isposinf(call: Call, x: Node) -> Term:
+    return _exact_float(call, x).apply("eq", math.inf)
+
+
+@rule("isneginf.default")
+def isneginf(call: Call, x: Node) -> Term:
+    return _exact_float(call, x).apply("eq", -math.inf)
+
+
+@rule("signbit.default")
+def signbit(call: Call, x: Node) -> Term:
+    return call.builder.apply("copysign", 1, _exact_float(call, x)).apply("lt", 0)
 
 
 @rule("isnan.default")
@@ -233,56 +234,14 @@ def sign(call: Call, x: Node) -> Term:
     return term.apply("gt", 0).to(term.dtype) - term.apply("lt", 0).to(term.dtype)
 
 
-@rule("gelu.default", takes=Takes.FLOATS)
-def gelu(call: Call, x: Node, approximate: str = "none") -> Term:
-    return call.get(x).apply("gelu_tanh" if approximate == "tanh" else "gelu")
-
-
-@rule("gelu_backward.default", takes=Takes.ONE_FLOAT)
-def gelu_backward(call: Call, grad: Node, x: Node, approximate: str = "none") -> Term:
-    if call.get(grad).shape != call.get(x).shape:
-        raise RefusedError("a gradient of another shape")
-    slope = "gelu_tanh_slope" if approximate == "tanh" else "gelu_slope"
-    return call.get(x).apply(slope) * call.get(grad)
-
-
-@rule("silu_backward.default", takes=Takes.ONE_FLOAT)
-def silu_backward(call: Call, grad: Node, x: Node) -> Term:
-    return call.get(x).apply("silu_slope") * call.get(grad)
-
-
-@rule("sigmoid_backward.default", takes=Takes.ONE_FLOAT)
-def sigmoid_backward(call: Call, grad: Node, output: Node) -> Term:
-    return (1 - call.get(output)) * call.get(grad) * call.get(output)
-
-
-@rule("tanh_backward.default", takes=Takes.ONE_FLOAT)
-def tanh_backward(call: Call, grad: Node, output: Node) -> Term:
-    return (1 - call.get(output) * call.get(output)) * call.get(grad)
-
-
-@rule("threshold_backward.default", takes=Takes.ONE_FLOAT)
-def threshold_backward(call: Call, grad: Node, x: Node, threshold: Any) -> Term:
-    is_cut = call.get(x, exact=True).apply("le", call.get(threshold))
-    return is_cut.apply("where", 0, call.get(grad))
-
-
-@rule("leaky_relu_backward.default", takes=Takes.ONE_FLOAT)
-def leaky_relu_backward(call: Call, grad: Node, x: Node, slope: Any, is_result: bool) -> Term:
-    if is_result and (isinstance(slope, Node) or slope < 0):
-        raise RefusedError("a slope that can be negative")
-    term = call.get(grad)
-    return call.get(x).apply("gt", 0).apply("where", term, term * call.get(slope))
-
-
 @rule("native_dropout_backward.default")
 def dropout_backward(call: Call, grad: Node, mask: Node, scale: Any) -> Term:
     if not call.dtype_of(grad).is_floating:
         raise RefusedError("an operand that is not a float")
-    return call.get(grad) * _condition(call, mask).to(FLOAT32) * call.get(scale)
+    return call.get(grad) * _condition(call, mask).to(call.dtype.computed_in) * call.get(scale)
 
 
-@rule("_to_copy.default", "prims.convert_element_type.default")
+@rule("_to_copy.default", "prims.convert_element_type.default", moves=True)
 def cast(call: Call, x: Node, dtype: Any = None, **options: Any) -> Term:
     """An explicit cast rounds on both sides, exactly as eager does."""
     if options.get("pin_memory") or call.builder.describe(x).device != call.target.device:
@@ -290,7 +249,7 @@ def cast(call: Call, x: Node, dtype: Any = None, **options: Any) -> Term:
     return call.get(x, exact=True).to(call.dtype)
 
 
-@rule("copy.default")
+@rule("copy.default", moves=True)
 def copy(call: Call, target: Node, source: Node, non_blocking: bool = False) -> Term:
     return cast(call, source)
 

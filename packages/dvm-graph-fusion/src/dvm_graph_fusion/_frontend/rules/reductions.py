@@ -1,4 +1,4 @@
-"""Reductions, softmax and the loss that follows it."""
+"""Sums, products, moments, norms and softmax."""
 
 import functools
 import math
@@ -6,16 +6,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..._ir.builder import EXACT_FLOAT_INTEGERS, Term
+from ..._ir.builder import Term
 from ..._ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType, dtype_named
-from ..._ir.errors import DeclinedError
 from ..call import Call, dims_of
 from ..effects import op_name, producer
 from .moments import scaled_moments
-from .operands import RefusedError, Takes
+from .operands import RefusedError, Takes, known
 from .registry import rule
-
-_REDUCE_NONE, _REDUCE_MEAN = 0, 1
 
 
 def _cast_first(call: Call, x: Node) -> Term:
@@ -31,6 +28,41 @@ def sum_(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any
     return term.reduce("amax" if term.dtype is BOOL else "sum", dims_of(term, dim))
 
 
+@rule("nansum.default")
+def nansum(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
+    if not call.dtype_of(x).is_floating:
+        return sum_(call, x, dim)
+    if not call.dtype.is_floating:
+        raise RefusedError(f"a sum of floats in {call.dtype}")
+    term = _cast_first(call, x)
+    return term.apply("eq", term).apply("where", term, 0).reduce("sum", dims_of(term, dim))
+
+
+@rule("count_nonzero.default", "count_nonzero.dim_IntList")
+def count_nonzero(call: Call, x: Node, dim: Any = None) -> Term:
+    term = call.get(x, BOOL, exact=True).to(INT64)
+    return term.reduce("sum", dims_of(term, dim))
+
+
+@rule("prod.default", "prod.dim_int")
+def prod(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
+    term = _cast_first(call, x)
+    if term.dtype.is_integer:
+        return term.to(INT64).reduce("prod", dims_of(term, dim)).to(term.dtype)
+    return term.reduce("amin" if term.dtype is BOOL else "prod", dims_of(term, dim))
+
+
+@rule("logsumexp.default")
+def logsumexp(call: Call, x: Node, dim: Any, keepdim: bool = False) -> Term:
+    term = call.get(x)
+    if term.shape and not isinstance(dim, int) and not dim:
+        raise RefusedError("an empty list of dims")
+    dims = dims_of(term, dim)
+    peak = term.reduce("amax", dims)
+    shift = peak.apply("abs").apply("eq", math.inf).apply("where", 0, peak)
+    return (term - shift).apply("exp").reduce("sum", dims).apply("log") + shift
+
+
 @rule("prims.sum.default")
 def prims_sum(call: Call, x: Node, dims: Any, output_dtype: Any = None) -> Term:
     return sum_(call, x, dims) if dims else _cast_first(call, x)
@@ -43,11 +75,6 @@ def mean(call: Call, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any
     return term.mean(dims_of(term, dim)).to(call.dtype)
 
 
-def _extremum(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
-    term = call.get(x, exact=call.dtype is BOOL)
-    return term.reduce(op, dims_of(term, dim))
-
-
 def _truth(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False) -> Term:
     """The result for uint8 is uint8, and still only 0 or 1."""
     term = call.get(x, BOOL, exact=True)
@@ -56,8 +83,7 @@ def _truth(op: str, call: Call, x: Node, dim: Any = None, keepdim: bool = False)
     return term.to(call.dtype)
 
 
-for _op, _whole, _logical in (("amax", "max", "any"), ("amin", "min", "all")):
-    rule(f"{_op}.default", f"{_whole}.default")(functools.partial(_extremum, _op))
+for _op, _logical in (("amax", "any"), ("amin", "all")):
     rule(*(f"{_logical}.{name}" for name in ("default", "dim", "dims")))(
         functools.partial(_truth, _op)
     )
@@ -85,10 +111,15 @@ def var(call: Call, *args: Any, **kwargs: Any) -> Term:
     return var_mean(call, *args, **kwargs)[0]
 
 
+@rule("std_mean.correction", takes=Takes.FLOATS)
+def std_mean(call: Call, *args: Any, **kwargs: Any) -> tuple[Term, Term]:
+    mean, variance, scale = _spread(call, *args, **kwargs)
+    return variance.apply("sqrt") / scale, mean
+
+
 @rule("std.correction", takes=Takes.FLOATS)
 def std(call: Call, *args: Any, **kwargs: Any) -> Term:
-    _, variance, scale = _spread(call, *args, **kwargs)
-    return variance.apply("sqrt") / scale
+    return std_mean(call, *args, **kwargs)[0]
 
 
 @rule("sqrt.default")
@@ -107,11 +138,21 @@ def vector_norm(
 ) -> Term:
     term = call.get(x)
     dims = dims_of(term, dim)
-    if ord == 1 or (ord == 2 and term.reduce("sum", dims) is term):
+    if known(ord) == 0:
+        return call.rounded(x).apply("ne", 0).to(term.dtype).reduce("sum", dims)
+    if ord == 1 or term.reduce("sum", dims) is term:
         return term.apply("abs").reduce("sum", dims)
     if ord == 2:
         return (term * term).reduce("sum", dims).apply("sqrt")
-    raise DeclinedError("a norm other than 1 or 2")
+    if math.isinf(ord):
+        return term.apply("abs").reduce("amax" if ord > 0 else "amin", dims)
+    return term.apply("abs").apply("pow", ord).reduce("sum", dims).apply("pow", 1 / ord)
+
+
+@rule("norm.Scalar", "norm.ScalarOpt_dim", takes=Takes.FLOATS)
+def norm(call: Call, x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Term:
+    """The older op, which ``pairwise_distance`` still calls."""
+    return vector_norm(call, x, 2 if p is None else p, dim)
 
 
 def _check_softmax_dtypes(call: Call, result: DType, operand: DType, widens: bool) -> None:
@@ -179,49 +220,3 @@ def log_softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_d
     _check_softmax_dtypes(call, wide, narrow, wide is not narrow)
     dy, y = call.get(grad), call.get(output)
     return dy - y.apply("exp") * dy.reduce("sum", dims_of(y, dim))
-
-
-def _targets(call: Call, x: Node, target: Node, weight: Any, ignored: Any) -> tuple[Term, Term]:
-    """For each row, whether it counts; and for each score, whether it is its row's target."""
-    shape = call.builder.describe(x).shape
-    if weight is not None or len(shape) != 2 or type(shape[1]) is not int:
-        raise DeclinedError("a loss with class weights, without a batch, or with dynamic classes")
-    if shape[1] > EXACT_FLOAT_INTEGERS or call.dtype_of(target) is not INT64:
-        raise DeclinedError("too many classes, or targets that are not int64")
-    labels = call.get(target, INT64).reshape((call.builder.size(shape[0]), 1))
-    counts = labels.apply("ne", call.get(ignored, INT64))
-    label = counts.apply("where", labels, 0).apply("checked_index", shape[1]).to(FLOAT32)
-    classes = call.builder.range(0, shape[1], 1)
-    return counts, classes.apply("eq", counts.apply("where", label, -1))
-
-
-@rule("nll_loss_forward.default", takes=Takes.ONE_FLOAT)
-def nll_loss(
-    call: Call, x: Node, target: Node, weight: Any, reduction: int, ignore_index: Any
-) -> tuple[Term, Term]:
-    counts, is_target = _targets(call, x, target, weight, ignore_index)
-    losses = 0 - is_target.apply("where", call.get(x), 0).reduce("sum", [1])
-    if reduction == _REDUCE_NONE:
-        return losses, call.get(0)
-    total, count = losses.reduce("sum", [0]), counts.to(FLOAT32).reduce("sum", [0])
-    return total / count if reduction == _REDUCE_MEAN else total, count
-
-
-@rule("nll_loss_backward.default", takes=Takes.ONE_FLOAT)
-def nll_loss_backward(
-    call: Call,
-    grad: Node,
-    x: Node,
-    target: Node,
-    weight: Any,
-    reduction: int,
-    ignore_index: Any,
-    total_weight: Node,
-) -> Term:
-    counts, is_target = _targets(call, x, target, weight, ignore_index)
-    dy = call.get(grad)
-    if reduction == _REDUCE_NONE:
-        dy = dy.reshape(counts.shape)
-    elif reduction == _REDUCE_MEAN:
-        dy = dy / call.get(total_weight)
-    return is_target.apply("where", dy.apply("neg"), 0)

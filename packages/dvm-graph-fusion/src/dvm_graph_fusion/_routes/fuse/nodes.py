@@ -32,9 +32,12 @@ aten = torch.ops.aten
 
 BATCH_NORM_TRAINING = aten._native_batch_norm_legit_functional.default
 BATCH_NORM_INFERENCE = aten._native_batch_norm_legit_no_training.default
-# With a rule, only these can fail for some values.
-_FAILING = (
-    *("nll_loss_forward", "nll_loss_backward", "floor_divide", "remainder", "div"),
+# Of the ops with a rule, only these can fail for some values. Lowering each node to find that out
+# would slow a recording down, so the rules' tests compare these lists with their programs.
+_FAILING_ON_FLOATS = ("binary_cross_entropy",)
+_FAILING_ON_INTEGERS = (
+    *("nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"),
+    *("floor_divide", "remainder", "fmod", "div", "scatter", "scatter_add"),
     *("embedding", "index_select", "index", "gather", "index_copy", "index_put"),
 )
 
@@ -89,13 +92,13 @@ def may_fail(node: Node) -> bool:
     if viewed(node) is not None or node.target is operator.getitem:
         return False
     name = effects.op_name(node)
-    if name not in RULES:
+    if name not in RULES or name.split(".")[1] in _FAILING_ON_FLOATS:
         return True
     operands = [operand.meta["val"] for operand in node.all_input_nodes]
     has_integers = any(
         not getattr(x, "torch_dtype", torch.float).is_floating_point for x in operands
     )
-    return has_integers and name.split(".")[1] in _FAILING
+    return has_integers and name.split(".")[1] in _FAILING_ON_INTEGERS
 
 
 def parts_of(node: Node) -> list[Node]:

@@ -10,7 +10,11 @@ from .tiling import tile_for_cpu
 
 class CpuTarget(Target):
     eager = EagerKernels(
-        rounds_numbers=True, varies_in_float64=True, clamp_keeps_zeros=True, pools_integers=True
+        rounds_numbers=True,
+        buffers_log_sigmoid=True,
+        varies_in_float64=True,
+        clamp_keeps_zeros=True,
+        pools_integers=True,
     )
     has_plain_strides = True
 

@@ -27,6 +27,7 @@ class CudaTarget(Target):
         takes_abs_of_bool=True,
         distributes_softmax_backward=True,
         widens_softmax=True,
+        rounds_thresholds=True,
         mixes_norms=False,
     )
     stacked_points = SMALL_WORK

@@ -1,5 +1,6 @@
 """Makes in-place ops functional, where nothing could see the difference."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,12 +12,17 @@ from torch.fx import Graph, Node
 from ...._frontend import effects
 from ...._frontend.description import Description
 from ...._frontend.rules import RULES, Role
+from ...._frontend.rules.activations import mean_slope
+from ...._ir.errors import DeclinedError
 from .. import nodes
 
 aten = torch.ops.aten
 
 # They are not tagged as pointwise in every version.
-_ELEMENTWISE = ("hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "celu", "mish", "gelu")
+_ELEMENTWISE = (
+    *("hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "celu", "mish", "gelu"),
+    "threshold",
+)
 _DRAWS = ("bernoulli_", "normal_", "uniform_", "exponential_")
 # In place, the first four save their result instead of their operand. The rest have no derivative.
 _OWN_DERIVATIVE = ("elu_", "celu_", "selu_", "leaky_relu_", "acosh_", "asinh_", "atanh_")
@@ -45,6 +51,7 @@ def make_functional(graph: Graph, needs_gradients: bool) -> dict[Node, Node]:
 
     A value that an op has replaced is marked ``overwritten_by`` that op.
     """
+    _drop_unused_noise(graph)
     writers = written_memories(graph)
     if not writers:
         return {}
@@ -76,6 +83,17 @@ def make_functional(graph: Graph, needs_gradients: bool) -> dict[Node, Node]:
     _use_targets_for_results(graph)
     remove_dead_nodes(graph)
     return finals
+
+
+def _drop_unused_noise(graph: Graph) -> None:
+    """Outside training ``rrelu`` draws and writes nothing, whatever its schema says."""
+    for node in graph.find_nodes(op="call_function", target=aten.rrelu_with_noise.default):
+        x, noise, *options = node.args
+        with contextlib.suppress(DeclinedError):
+            node.args = (x, mean_slope(*options, **node.kwargs))
+            node.target, node.kwargs = aten.leaky_relu.default, {}
+            if not noise.users and effects.op_name(noise).startswith("aten.empty"):
+                graph.erase_node(noise)
 
 
 def _is_convertible(

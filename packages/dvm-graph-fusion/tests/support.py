@@ -16,6 +16,7 @@ from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES, Role
 from dvm_graph_fusion._ir import dtypes
 from dvm_graph_fusion._ir.reference import torch_dtype
+from dvm_graph_fusion._routes.backend.whole_ops import keeping_ops_whole
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
 from dvm_graph_fusion._routes.switch import checked_options
 
@@ -31,7 +32,7 @@ class Fused:
 
     def __init__(self, function, *args, dynamic=False, functional=True, **options):
         mode = "symbolic" if dynamic else "fake"
-        with enable_python_dispatcher():
+        with enable_python_dispatcher(), keeping_ops_whole():
             self.module = make_fx(function, tracing_mode=mode)(*args)
         graph = self.module.graph
         if functional:  # as AOTAutograd would: some composite ops work in place on a temporary

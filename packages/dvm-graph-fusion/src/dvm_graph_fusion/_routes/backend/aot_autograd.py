@@ -9,6 +9,7 @@ import torch
 from ..._shared.patching import require
 from ..safeguards import compile_safely, save_what_inputs_cannot_give_back
 from ..thread_patch import in_this_thread
+from .whole_ops import keeping_ops_whole
 
 
 def compile_with_aot_autograd(
@@ -38,7 +39,7 @@ def compile_with_aot_autograd(
     def compile_flat(module: torch.nn.Module, flat: Any) -> Any:
         return compile_safely(lambda: backend(module, flat), module, flat)
 
-    with _settings(cache_tag, for_cuda_graphs), _quick_cache_key():
+    with _settings(cache_tag, for_cuda_graphs), _quick_cache_key(), keeping_ops_whole():
         if any(isinstance(value, list | tuple | dict) for value in inputs):  # compiled autograd's
             flatten = require("torch._dynamo.utils", "flatten_graph_inputs")
             return flatten(graph, inputs, compile_flat)

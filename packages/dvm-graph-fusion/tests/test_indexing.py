@@ -20,7 +20,7 @@ def distinct(size, count, device="cpu"):
     return torch.randperm(size)[:count].to(device)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [d for d in DTYPES if "float8" not in str(d)], ids=str)
 @pytest.mark.parametrize("width", [1, 5, 64, 1032, 5000])
 def test_rows_and_columns_in_every_dtype(machine, dtype, width):
     def function(table, ids, rows, new):

@@ -7,7 +7,7 @@ import pytest
 import support
 import torch
 
-from dvm_graph_fusion._ir.dtypes import DTYPES, FLOAT32, dtype_named
+from dvm_graph_fusion._ir.dtypes import DOUBLE, DTYPES, FLOAT32, dtype_named
 from dvm_graph_fusion._ir.ops import OPS, REDUCTIONS
 from dvm_graph_fusion._ir.program import Output, Program, Value
 from dvm_graph_fusion._ir.reference import interpret, torch_dtype
@@ -23,6 +23,10 @@ def special_integers(dtype):
 SPECIAL = {
     "float32": [
         *(0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 7.25, 80.0, 1e-40, 1e30, -1e30),
+        *(math.inf, -math.inf, math.nan),
+    ],
+    "float64": [
+        *(0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 7.25, 700.0, 1e-310, 1e200, -1e30),
         *(math.inf, -math.inf, math.nan),
     ],
     "bool": [False, True],
@@ -52,6 +56,8 @@ def table_cases():
         if op.reference and op.name != "checked_index":
             if op.floats:
                 yield op.name, "bool" if op.name in LOGICAL else "float32"
+            if op.expression(DOUBLE):
+                yield op.name, "float64"
             if op.ints:
                 yield from ((op.name, name) for name, dtype in DTYPES.items() if dtype.is_integer)
 
@@ -61,17 +67,22 @@ def test_elementwise_op_on_special_values(machine, name, dtype):
     op = OPS[name]
     dtypes = ["bool", dtype, dtype] if name == "where" else [dtype] * op.arity
     rows = list(itertools.product(*(SPECIAL[each] for each in dtypes)))
-    if dtype != "float32" and name in ("floor_div", "trunc_div", "remainder"):
+    is_float = DTYPES[dtype].is_floating
+    if not is_float and op.checks_integers:
         rows = [row for row in rows if row[1] != 0]
-    if dtype != "float32" and name == "pow":
+    if not is_float and name == "pow":
         rows = [row for row in rows if abs(row[1]) < 64]
-    if dtype == "float32" and name in ("floor_div", "remainder"):
+    if is_float and name in ("floor_div", "remainder", "fmod"):
         # Eager's own vector fmod is undefined where the quotient overflows.
         rows = [(a, b) for a, b in rows if not (math.isfinite(a) and abs(a) > 1e37 * abs(b) > 0)]
     columns = zip(zip(*rows, strict=True), dtypes, strict=True)
     args = [torch.tensor(c, dtype=getattr(torch, d), device=machine) for c, d in columns]
     step = Value(name, tuple(range(op.arity)), (len(rows),), op.result or DTYPES[dtype])
-    torch.testing.assert_close(*run_both([*inputs(args), step], args), equal_nan=True)
+    actual, expected = run_both([*inputs(args), step], args)
+    if name in ("asinh", "acosh"):  # Eager's vector loop overflows halfway, and its other does not.
+        expected = torch.stack([getattr(x, name)() for x in args[0]])
+    precise = {"rtol": 1e-14, "atol": 1e-15} if actual.dtype == torch.float64 else {}
+    torch.testing.assert_close(actual, expected, equal_nan=True, **precise)
 
 
 @pytest.mark.parametrize("target", support.DTYPES, ids=str)
@@ -81,12 +92,17 @@ def test_cast(machine, source, target):
     if source.is_floating_point and not dtype_named(target).is_integer:
         edges = [*SPECIAL["float32"], 65504.0, 65519.9, 65520.0, 2**-24, 2**-25, 1 + 2**-8]
         numbers = torch.cat([numbers, torch.tensor(edges)])
+    if target == torch.float8_e4m3fn:  # What overflow gives differs, so the rules see to it.
+        numbers = numbers.clamp(-448, 448) if source.is_floating_point else numbers.clamp(0, 448)
     x = numbers.to(machine, source)
     cast = Value("cast", (0,), tuple(x.shape), dtype_named(target))
     # Casting on to float32 makes the machine round in a register, not in the store.
     for steps in ([cast], [cast, Value("cast", (1,), cast.shape, FLOAT32)]):
         actual, expected = run_both([*inputs([x]), *steps], [x])
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        assert actual.dtype == expected.dtype
+        torch.testing.assert_close(
+            actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True
+        )
 
 
 @pytest.mark.parametrize(
@@ -121,6 +137,8 @@ def test_cast(machine, source, target):
 def test_reduction(machine, name, dtype, shape, dims):
     # Whole numbers make every order of summing exact; their sign keeps padding from hiding.
     x = torch.randint(1, 50, shape).to(machine, dtype) * (-1 if name in ("amax", "peak") else 1)
+    if name == "prod":
+        x = (x % 2 * 2 - 1) * (1 + (torch.rand(shape, device=machine) * x.numel() < 20))
     kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
     (value,) = inputs([x])
     actual, expected = run_both([value, Value(name, (0,), kept, value.dtype, dims)], [x])

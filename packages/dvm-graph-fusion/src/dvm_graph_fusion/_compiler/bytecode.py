@@ -8,7 +8,7 @@ import enum
 from ctypes import c_int, c_longlong, c_short, c_ubyte, c_uint, c_ushort
 from typing import Any, ClassVar, NamedTuple
 
-from .._ir.dtypes import DTYPES, FLOAT, REGISTER_TYPES, DType, RegisterType
+from .._ir.dtypes import DTYPES, READINGS, REGISTER_TYPES, DType, RegisterType
 from .._ir.ops import OPS, REDUCTIONS
 
 MAX_AXES = 6
@@ -42,6 +42,7 @@ Kind = DType | Place
 KINDS: tuple[Kind, ...] = (
     *(Place.NONE, Place.ACCUMULATOR),
     *DTYPES.values(),
+    *READINGS,
     *(Place.POSITION, Place.NARROW, Place.CONSTANT),
 )
 KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
@@ -56,8 +57,8 @@ class Flag(enum.IntFlag):
     """A store that does not vary along the reduced axes."""
     WAIT = 4
     """The last load of a batch."""
-    INTS = 8
-    """An elementwise op that reads or writes integers."""
+    WORDS = 8
+    """An elementwise op that reads or writes integers or doubles."""
 
 
 NO_FLAGS = Flag(0)
@@ -73,10 +74,9 @@ class Variant(NamedTuple):
     def name(self) -> str:
         return f"{self.op}_{self.operands.suffix}"
 
-    @property
-    def is_all_float(self) -> bool:
-        """Of an elementwise op. Only these are vectorised, and use the accumulator."""
-        return self.operands is FLOAT and OPS[self.op].result_type(FLOAT) is FLOAT
+    def is_all(self, held_as: RegisterType) -> bool:
+        """Of an elementwise op. Only those that are all float use the accumulator."""
+        return self.operands is held_as and OPS[self.op].result_type(held_as) is held_as
 
 
 def is_read_directly(dtype: DType) -> bool:

@@ -2,63 +2,18 @@
 
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from .._ir.dtypes import BOOL, FLOAT, INT, DType, RegisterType
+from .._ir.dtypes import BOOL, FLOAT, FLOAT32, INT, DType, RegisterType
 from .._ir.ops import OPS, REDUCTIONS
-from .._ir.program import VIEWS, Program, Value
-from .._ir.sizes import Shape, Size, at_most, exact_quotient, product
+from .._ir.program import PATCHES, VIEWS, Program, Value
+from .._ir.sizes import Size, at_most, contiguous_strides, exact_quotient, product
 from . import indexing
 from .bytecode import MAX_AXES, Place
 from .indexing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
+from .keeping import is_computed_where_read
 from .kernel import CONSTANTS, Access, Kernel, Lookup, Node, Store
-
-
-class Home(NamedTuple):
-    """Where a value is in memory."""
-
-    buffer: int
-    strides: Shape | None
-    """None for an argument, whose strides are known only at run time."""
-
-
-class Task(NamedTuple):
-    """Store ``value[forms]`` at ``place`` in a buffer, for each point of a loop nest.
-
-    For a reduction, the loop nest and the forms are those of its operand. For a scatter, they are
-    those of its source, which is then the value.
-    """
-
-    value: int
-    sizes: Shape
-    forms: Index
-    buffer: int
-    place: Form
-    reduces: bool = False
-    scatter: "Scatter | None" = None
-
-
-class Scatter(NamedTuple):
-    places: int
-    """The value that is its index."""
-    dim: int
-    size: Size
-    stride: Size
-    after: int
-    """The last kernel that fills the buffer beforehand."""
-
-
-class DoesNotFitError(Exception):
-    """The task cannot join this kernel."""
-
-
-class NeedsBufferError(Exception):
-    """``value`` cannot be computed inline, and must be stored first."""
-
-    def __init__(self, value: int, cut: tuple[int, Size] | None = None) -> None:
-        self.value = value
-        self.cut = cut
-        """An axis and a position: cutting the loop nest there would do instead."""
+from .readings import as_reading
+from .tasks import DoesNotFitError, Home, NeedsBufferError, Scatter, Task
 
 
 class Draft:
@@ -80,6 +35,11 @@ class Draft:
         self.shares_work = False
         """Whether the latest task used something that was here before it."""
         self.is_reducing = False
+        self.is_closed = False
+        """No other work joins a copy, so that it can be left out if it would change nothing."""
+        self._lookup: Lookup | None = None
+        """While a gather's source is pulled, which has the axes from ``_first_indexed`` on too."""
+        self._first_indexed = 0
 
     def clone(self) -> "Draft":
         clone = copy.copy(self)
@@ -142,6 +102,8 @@ class Draft:
 
     def _store(self, task: Task) -> None:
         value, self.is_reducing = self.program.values[task.value], task.reduces
+        if task.after is not None and self.position <= task.after:
+            raise DoesNotFitError
         lookup = task.scatter and self._scatter_lookup(task, task.scatter)
         if task.reduces:
             reduced = indexing.axes_of([task.forms[dim] for dim in value.attr])
@@ -154,11 +116,11 @@ class Draft:
         else:
             node = self._pull(task.value, task.forms)
         access = Access(task.buffer, value.dtype, (task.place,), lookup=lookup)
-        self.stores.append(Store(node, access))
+        self.stores.append(Store(node, access, is_patch=task.after is not None))
 
     def _scatter_lookup(self, task: Task, scatter: Scatter) -> Lookup:
         gathers = any(node.op == "load" and node.attr.lookup for node in self.nodes)
-        if self.reduced or gathers or self.position <= scatter.after:
+        if self.reduced or gathers:
             raise DoesNotFitError
         # Of equal indices, the last wins on the CPU. Along one axis, the order is certain.
         if len(task.forms[scatter.dim].terms) > 1:
@@ -169,26 +131,79 @@ class Draft:
         )
         return Lookup(index, scatter.size, (scatter.stride,))
 
-    def _gathered(self, value: Value, index: Index) -> Access:
-        """The source is followed with one more axis, which stands for the index's value."""
-        (source, places), (dim,) = value.args, value.attr
-        size, axis = self.program.values[source].shape[dim], len(self.sizes)
-        looked_up = self._access(places, index)
+    def _gather(self, value: Value, index: Index) -> int:
+        """The source is followed with further axes, which stand for the index's value."""
+        (source, places), (dim, *nested) = value.args, value.attr
+        size, first = self.program.values[source].shape[dim], len(self.sizes)
+        self._lookup = Lookup(self._access(places, index), size, ())
+        known, self._first_indexed = dict(self.known), first
         self.sizes.append(size)
         try:
-            form = ORIGIN if size == 1 else along(axis)
-            access = self._access(source, (*index[:dim], form, *index[dim + 1 :]))
-        except AxisMustSplitError as split:
-            raise NeedsBufferError(source) if split.axis == axis else split from None
+            while True:
+                axes = list(map(along, range(first, len(self.sizes))))
+                form = combine(axes, contiguous_strides(self.sizes[first:]))
+                inner = (*index[:dim], ORIGIN if size == 1 else form, *index[dim + 1 :])
+                try:
+                    return self._pull_indexed(value, inner)
+                except AxisMustSplitError as split:
+                    if split.axis < first:
+                        raise
+                    if not nested:
+                        raise NeedsBufferError(source) from None
+                    outer = exact_quotient(self.sizes[split.axis], split.inner)
+                    self.sizes[split.axis : split.axis + 1] = outer or 1, split.inner
+                    self.known = dict(known)
         finally:
-            self.sizes.pop()
-        steps = tuple(dict(form.terms).get(axis, 0) for form in access.forms)
-        return access.substituted({axis: ORIGIN})._replace(lookup=Lookup(looked_up, size, steps))
+            del self.sizes[first:]
+            self._lookup, self.known = None, known
+
+    def _pull_indexed(self, gather: Value, index: Index) -> int:
+        source = gather.args[0]
+        try:
+            access = self._access(source, index)
+            return self._node(
+                Node("load", (), gather.dtype.register, self._indexed(access, source))
+            )
+        except NeedsBufferError as need:
+            stored = need.value
+        if not is_computed_where_read(self.program.values, gather, stored):
+            raise NeedsBufferError(stored)
+        try:
+            node = self._pull(source, index)
+        except NeedsBufferError:
+            raise NeedsBufferError(stored) from None
+        # It is a load that checks the index.
+        nodes = self.kernel().pruned((Store(node, Access(-1, Place.NONE, ())),)).nodes
+        lookups = [n.attr.lookup[:2] for n in nodes if n.op == "load" and n.attr.lookup]
+        if self._lookup is None or self._lookup[:2] not in lookups:
+            raise NeedsBufferError(stored)
+        return node
+
+    def _indexed(self, access: Access, position: int) -> Access:
+        """The access without the axes that stand for an index."""
+        assert self._lookup is not None
+        axes = range(self._first_indexed, len(self.sizes))
+        steps = [tuple(dict(form.terms).get(axis, 0) for form in access.forms) for axis in axes]
+        outer = tuple(zip(contiguous_strides(self.sizes[axes[0] :]), steps[:-1], strict=False))
+        if access.kind is Place.POSITION or not all(at_most(0, step) for step in steps[-1]):
+            raise NeedsBufferError(position)
+        is_argument = any(home == (access.buffer, None) for home in self.homes.values())
+        if not is_argument and any((n * steps[-1][0],) != step for n, step in outer):
+            raise NeedsBufferError(position)
+        lookup = self._lookup._replace(steps=steps[-1], outer=outer)
+        return access.substituted(dict.fromkeys(axes, ORIGIN))._replace(lookup=lookup)
+
+    def _load(self, access: Access, held_as: RegisterType, position: int) -> int:
+        if self._lookup and max(access.axes, default=-1) >= self._first_indexed:
+            access = self._indexed(access, position)
+        return self._node(Node("load", (), held_as, access))
 
     def _access(self, position: int, index: Index) -> Access:
         """Where an element is, of a value that must be in memory or be a view of one that is."""
         value, home = self.program.values[position], self.homes.get(position)
         if home is None:
+            if value.op == "bitcast":
+                return self._access(value.args[0], index)._replace(kind=value.dtype)
             if value.op not in VIEWS:
                 raise NeedsBufferError(position)
             return self._access(value.args[0], self._through_view(position, index))
@@ -224,18 +239,23 @@ class Draft:
         if home is not None and self.ready.get(home.buffer, -1) >= self.position:
             # It is stored too late to load. Work that is done once for each row is cheap to repeat.
             is_narrow = self.reduced and not self.reduced & indexing.axes_of(index)
-            if value.op in (*REDUCTIONS, "scatter") or not is_narrow:
+            if value.op in (*REDUCTIONS, *PATCHES) or not is_narrow:
                 raise DoesNotFitError
         elif home is not None:
-            return self._node(Node("load", (), held_as, self._access(position, index)))
+            return self._load(self._access(position, index), held_as, position)
         assert value.op not in REDUCTIONS, "a reduction has a home before it is used"
         match value.op:
             case "constant" | "size" | "scalar":
                 return self._node(Node(value.op, (), held_as, value.attr[0]))
             case "iota":
-                return self._node(Node("load", (), FLOAT, Access(-1, Place.POSITION, index)))
+                number = self._load(Access(-1, Place.POSITION, index), FLOAT, position)
+                return self._cast(number, FLOAT32, value.dtype)
+            case "gather" if self._lookup:
+                raise NeedsBufferError(position)
             case "gather":
-                return self._node(Node("load", (), held_as, self._gathered(value, index)))
+                return self._gather(value, index)
+            case "bitcast":
+                return self._bitcast(position, index)
             case "cat":
                 return self._pull(*self._part(position, index))
             case "cast":
@@ -269,23 +289,28 @@ class Draft:
         cat = self.program.values[position]
         (dim,) = cat.attr
         form, cut = index[dim], None
+        try:
+            first, last = indexing.span(form, self.sizes)
+        except NotAffineError:
+            raise NeedsBufferError(position) from None
         start: Size = 0
         for part in cat.args:
             shape = self.program.values[part].shape
             end = start + shape[dim]
-            if at_most(start, form.offset):
-                if at_most(indexing.last_position(form, self.sizes) + 1, end):
+            if at_most(start, first):
+                if at_most(last + 1, end):
                     inside = ORIGIN if shape[dim] == 1 else combine([form], [1], 0 - start)
                     return part, (*index[:dim], inside, *index[dim + 1 :])
-                cut = self._cut_at(form, end) or cut
+                cut = self._cut_at(form, end - first) or cut
             start = end
         raise NeedsBufferError(position, cut)
 
-    def _cut_at(self, form: Form, boundary: Size) -> tuple[int, Size] | None:
+    def _cut_at(self, form: Form, distance: Size) -> tuple[int, Size] | None:
+        """``distance`` is from the form's least position."""
         for axis, coefficient in form.terms:
-            at, size = exact_quotient(boundary - form.offset, coefficient), self.sizes[axis]
+            at, size = exact_quotient(distance, indexing.magnitude(coefficient)), self.sizes[axis]
             if at is not None and at not in (0, size) and at_most(0, at) and at_most(at, size):
-                return axis, at
+                return axis, at if at_most(0, coefficient) else size - at
         return None
 
     def _elementwise(self, value: Value, index: Index) -> int:
@@ -301,6 +326,27 @@ class Draft:
         # A short integer is computed in a whole register, so overflow must wrap here.
         return self._cast(node, INT.dtype, value.dtype) if value.dtype.is_integer else node
 
+    def _bitcast(self, position: int, index: Index) -> int:
+        """A float that is narrower than its register keeps all its bits only in memory."""
+        value = self.program.values[position]
+        source, target = self.program.values[value.args[0]].dtype, value.dtype
+        if source.is_reduced or target.is_reduced:
+            return self._load(self._access(position, index), target.register, position)
+        node = self._pull(value.args[0], index)
+        if source.is_floating:
+            return self._apply(f"bits_of_{source}", source.register, node)
+        if target.is_floating:
+            return self._apply(f"{target}_from_bits", INT, node)
+        return self._cast(node, source, target)
+
+    def _exact_float(self, node: int) -> int | None:
+        """An integer as a float that needs no conversion, and that every 16-bit float holds."""
+        if reading := as_reading(list(self.nodes), node):
+            load, offset = self._node(reading[0]), reading[1]
+            number = Node("constant", (), FLOAT, str(offset))
+            return self._apply("add", FLOAT, load, self._node(number)) if offset else load
+        return None
+
     def _cast(self, node: int, source: DType, target: DType) -> int:
         held_as = source.register
         if target is BOOL:
@@ -310,6 +356,8 @@ class Draft:
             return node
         if target.is_integer:
             return self._apply(f"to_{target}", held_as, node)
+        if held_as is INT and (exact := self._exact_float(node)) is not None:
+            return exact if target.size == 2 else self._cast(exact, FLOAT32, target)
         if held_as is not target.register:
             node = self._apply(f"to_{target.register.dtype}", held_as, node)
         if target.is_reduced and source is not BOOL:

@@ -54,8 +54,8 @@ def arrange(
     rows = [axis for axis in kept if axis is not lane]
     loops = [axis for axis in folded if axis is not lane]
 
-    strided = [operand for operand, stride in enumerate(lane.strides) if stride > 1]
-    across = [axis for axis in rows if any(axis.strides[operand] == 1 for operand in strided)]
+    strided = [operand for operand, stride in enumerate(lane.strides) if abs(stride) > 1]
+    across = [axis for axis in rows if any(abs(axis.strides[operand]) == 1 for operand in strided)]
     if across:
         rows.remove(across[0])
         rows.insert(0, across[0])
@@ -73,7 +73,7 @@ def _merit(axis: Axis) -> tuple[bool, int, bool, int]:
 
 def _merged(axes: list[Axis]) -> list[Axis]:
     merged: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: max(axis.strides)):
+    for axis in sorted(axes, key=lambda axis: max(map(abs, axis.strides))):
         if axis.size == 1:
             continue
         for position, inner in enumerate(merged):

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from .._ir.dtypes import DTYPES, FLOAT, REGISTER_TYPES, DType, RegisterType
+from .._ir.dtypes import DOUBLE, DTYPES, FLOAT, READINGS, REGISTER_TYPES, DType, RegisterType
 from .._ir.ops import OPS, REDUCTIONS
 from . import bytecode
 from .bytecode import (
@@ -95,7 +95,8 @@ def _dtype_tables() -> list[str]:
     in_floats = [dtype for dtype in DTYPES.values() if dtype.register is FLOAT]
     return [
         _table("DVM_TYPES", [(t.dtype_name.upper(), t.c_type) for t in REGISTER_TYPES]),
-        _table("DVM_DTYPES", map(row, DTYPES.values())),
+        _table("DVM_DTYPES", map(row, (*DTYPES.values(), *READINGS))),
+        _table("DVM_READINGS", [(d.name.upper(), *f[:2], f.sign_bit) for d, f in READINGS.items()]),
         _table("DVM_FLOAT_DTYPES", [(dtype.name.upper(),) for dtype in in_floats]),
     ]
 
@@ -104,7 +105,8 @@ def _op_tables() -> list[str]:
     def elementwise(variant: Variant) -> tuple[object, ...]:
         op, operands = OPS[variant.op], variant.operands
         types = operands.c_type, op.result_type(operands).c_type
-        return f"OP_{variant.name.upper()}", op.arity, *types, op.expression(operands)
+        is_long = str(op.costly or op.checks_integers).lower()
+        return f"OP_{variant.name.upper()}", op.arity, *types, op.expression(operands), is_long
 
     def common(variant: Variant) -> tuple[object, ...]:
         op = OPS[variant.op]
@@ -123,11 +125,13 @@ def _op_tables() -> list[str]:
                 for kind in (*readable, "NARROW", "CONSTANT"):
                     yield Variant(op.name, FLOAT).name.upper(), kind, op.floats
 
-    floats = [variant for variant in ELEMENTWISE_VARIANTS if variant.is_all_float]
-    others = [variant for variant in ELEMENTWISE_VARIANTS if not variant.is_all_float]
+    floats = [variant for variant in ELEMENTWISE_VARIANTS if variant.is_all(FLOAT)]
+    in_vectors = floats + [variant for variant in ELEMENTWISE_VARIANTS if variant.is_all(DOUBLE)]
+    others = [variant for variant in ELEMENTWISE_VARIANTS if variant not in in_vectors]
     return [
-        _table("DVM_FLOAT_OPS", map(elementwise, floats)),
-        _table("DVM_INT_OPS", map(elementwise, others)),
+        _table("DVM_VECTOR_OPS", map(elementwise, in_vectors)),
+        _table("DVM_SCALAR_OPS", map(elementwise, others)),
+        "#define DVM_OPS(X) DVM_VECTOR_OPS(X) DVM_SCALAR_OPS(X)",
         _table("DVM_COMMON_OPS", [common(v) for v in floats if not OPS[v.op].rare]),
         _table("DVM_DIRECT_OPS", direct_rows()),
         _table("DVM_REDUCTIONS", map(reduction, REDUCTION_VARIANTS)),

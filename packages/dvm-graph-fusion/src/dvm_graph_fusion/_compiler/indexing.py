@@ -58,11 +58,23 @@ def axes_of(index: Sequence[Form]) -> frozenset[int]:
     return frozenset(axis for form in index for axis, _ in form.terms)
 
 
-def last_position(form: Form, sizes: Sequence[Size]) -> Size:
-    position = form.offset
+def span(form: Form, sizes: Sequence[Size]) -> tuple[Size, Size]:
+    """Its least and its greatest position."""
+    first = last = form.offset
     for axis, coefficient in form.terms:
-        position = position + coefficient * (sizes[axis] - 1)
-    return position
+        reach = magnitude(coefficient) * (sizes[axis] - 1)
+        if at_most(0, coefficient):
+            last = last + reach
+        else:
+            first = first - reach
+    return first, last
+
+
+def magnitude(coefficient: Size) -> Size:
+    for candidate in (coefficient, 0 - coefficient):
+        if at_most(0, candidate):
+            return candidate
+    raise NotAffineError
 
 
 def broadcast(index: Index, shape: Shape) -> Index:
@@ -101,7 +113,7 @@ def _divide(form: Form, divisor: Size, sizes: Sequence[Size]) -> tuple[Form, For
         if (quotient := exact_quotient(coefficient, divisor)) is not None:
             high.append((axis, quotient))
             continue
-        inner = exact_quotient(divisor, coefficient)
+        inner = exact_quotient(divisor, magnitude(coefficient))
         if inner is not None and exact_quotient(sizes[axis], inner) not in (None, 1):
             raise AxisMustSplitError(axis, inner)
         low.append((axis, coefficient))
@@ -110,6 +122,7 @@ def _divide(form: Form, divisor: Size, sizes: Sequence[Size]) -> tuple[Form, For
     else:
         high_offset = exact_quotient(form.offset, divisor) or 0
     remainder = Form(tuple(low), form.offset - high_offset * divisor)
-    if not (at_most(0, remainder.offset) and at_most(last_position(remainder, sizes) + 1, divisor)):
+    first, last = span(remainder, sizes)
+    if not (at_most(0, first) and at_most(last + 1, divisor)):
         raise NotAffineError
     return Form(tuple(high), high_offset), remainder

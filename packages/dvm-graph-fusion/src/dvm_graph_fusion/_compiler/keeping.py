@@ -1,10 +1,12 @@
 """Chooses the values of a program that are stored, and not computed again by each reader."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 
 from .._ir.ops import OPS, REDUCTIONS
-from .._ir.program import Program, Value
-from .._ir.sizes import product
+from .._ir.program import PATCHES, VIEWS, Program, Value
+from .._ir.sizes import at_most, product
 
 # A value is computed inline only while its expression stays this small.
 MAX_INLINE_VALUES = 48
@@ -13,7 +15,10 @@ MAX_INLINE_LOADS = 12
 MAX_REPEATED_LOADS = 2
 # A broadcast value is computed again for every element that reads it, if it is this cheap.
 MAX_REPEATED_WORK = 3
+# Likewise if it loads nothing, as a mask that is made from positions.
+MAX_REPEATED_COUNTING = 8
 
+_FREE = (*VIEWS, "constant")
 _LOADS = ("tensor", "matmul", "gather")
 
 
@@ -33,17 +38,23 @@ def worth_keeping(program: Program, apart: set[int]) -> set[int]:
     inline: list[frozenset[int]] = []
     for position, value in enumerate(values):
         args = () if value.op == "gather" else value.args
+        if value.op == "cat" and len(args) <= MAX_INLINE_VALUES:  # Each part has its own loop nest.
+            args = (max(args, key=lambda arg: len(inline[arg])),)
         members = frozenset({position}).union(*(inline[arg] for arg in args))
         loaded = [m for m in members if m in stored or values[m].op in _LOADS]
         work = sum(_cost(values[member]) for member in members if member not in stored)
         large = [m for m in loaded if product(values[m].shape) == product(value.shape)]
+        most_work = MAX_REPEATED_WORK if loaded else math.inf
+        if not loaded and any(values[member].op == "iota" for member in members):
+            most_work = MAX_REPEATED_COUNTING
         if (
-            value.op in (*REDUCTIONS, "scatter")
+            value.op in (*REDUCTIONS, *PATCHES)
             or position in apart
             or (uses[position] > 1 and len(large) > MAX_REPEATED_LOADS)
-            or len(members) > MAX_INLINE_VALUES
+            or sum(values[m].op not in _FREE for m in members) > MAX_INLINE_VALUES
+            or len(args) > MAX_INLINE_VALUES
             or len(loaded) > MAX_INLINE_LOADS
-            or (position in broadcast and work > MAX_REPEATED_WORK and loaded)
+            or (position in broadcast and work > most_work)
         ):
             kept.add(position)
             stored.add(position)
@@ -62,6 +73,30 @@ def gathers_apart(values: tuple[Value, ...]) -> set[int]:
         if value.op == "slice" or (position in partly_read and value.op not in REDUCTIONS):
             partly_read.update(value.args)
     return gathers & partly_read
+
+
+def is_computed_where_read(values: Sequence[Value], gather: Value, source: int) -> bool:
+    """Whether a gather picks from its source's operands, which saves storing the source."""
+    value = values[source]
+    while value.op in ("cast", *VIEWS):
+        value = values[value.args[0]]
+    if value.op not in OPS:
+        return values[source].op == "cast" and value.op == "tensor"
+    if value.may_fail:
+        return False
+    size, picked = product(values[source].shape), product(gather.shape)
+    # One element of each row is no more than the row, whatever its length.
+    is_one_each = gather.shape[gather.attr[0]] == 1 and gather.args[0] == source
+    return is_one_each or at_most(picked, size)
+
+
+def patched_in_turn(program: Program) -> set[int]:
+    """The patches that only a further one reads, so which can be made in its memory."""
+    values = program.values
+    uses = Counter(arg for value in values for arg in value.args)
+    uses.update(output.value for output in program.outputs)
+    bases = {value.args[0] for value in values if value.op in PATCHES}
+    return {base for base in bases if values[base].op in PATCHES and uses[base] == 1}
 
 
 def _cost(value: Value) -> int:

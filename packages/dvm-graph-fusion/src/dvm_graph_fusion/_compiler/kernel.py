@@ -49,6 +49,8 @@ class Lookup(NamedTuple):
     size: Size
     steps: tuple[Size, ...]
     """Its coefficient in each of the access's forms."""
+    outer: tuple[tuple[Size, Shape], ...] = ()
+    """For further dims that it runs through: so many steps must be as long as these."""
 
 
 class Node(NamedTuple):
@@ -68,6 +70,8 @@ class Store(NamedTuple):
     access: Access
     donor: int | None = None
     """A buffer whose memory this store may overwrite, once the kernel has read it."""
+    is_patch: bool = False
+    """It overwrites what an earlier kernel has stored."""
 
 
 class Buffer(NamedTuple):
@@ -126,7 +130,8 @@ class Kernel:
 
     @property
     def only_copies(self) -> bool:
-        return len(self.accesses) == 2 and [node.op for node in self.nodes] == ["load"]
+        is_one_move = len(self.accesses) == 2 and [node.op for node in self.nodes] == ["load"]
+        return is_one_move and not self.stores[0].is_patch
 
     def pruned(self, stores: tuple[Store, ...]) -> "Kernel":
         """The kernel with just these stores and the nodes that they need."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._ir.dtypes import FLOAT, FLOAT32
+from .._ir.dtypes import FLOAT, FLOAT32, INT
 from .._ir.ops import OPS, REDUCTIONS
 from .bytecode import Place, is_read_directly
 from .kernel import CONSTANTS, Kernel, Node
@@ -36,12 +36,12 @@ def with_compounds(kernel: Kernel) -> Kernel:
             (term,) = node.args
             if nodes[term].op == "mul" and uses[term] == 1 and kernel.wide[term]:
                 nodes[position] = node._replace(args=nodes[term].args)  # a sum of products
-        elif len(node.args) == 2 and node.type is FLOAT:
+        elif len(node.args) == 2 and node.type is not INT:
             orders = [node.args, node.args[::-1]] if OPS[node.op].commutative else [node.args]
             for inner, other in orders:
                 compound = _COMPOUNDS.get((nodes[inner].op, node.op))
                 if compound and uses[inner] == 1 and kernel.wide[inner] == kernel.wide[position]:
-                    nodes[position] = Node(compound, (*nodes[inner].args, other), FLOAT)
+                    nodes[position] = Node(compound, (*nodes[inner].args, other), node.type)
                     break
     return replace(kernel, nodes=tuple(nodes)).pruned(kernel.stores)
 

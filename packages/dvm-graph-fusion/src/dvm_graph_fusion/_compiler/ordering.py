@@ -8,7 +8,7 @@ from .plan import Launch, Plan
 def waves(plan: Plan) -> list[list[Launch]]:
     """Each launch is in the wave just after the last that it waits for.
 
-    A schedule gives each kernel that writes a buffer its own part of it. So only a scatter waits
+    A schedule gives each kernel that writes a buffer its own part of it. So only a patch waits
     for other stores.
     """
     donors = {allocation.buffer: allocation.donor for allocation in plan.allocations}
@@ -19,7 +19,7 @@ def waves(plan: Plan) -> list[list[Launch]]:
         buffers = [access.buffer for access in launch.kernel.accesses]
         stores, loads = buffers[: len(launch.kernel.stores)], buffers[len(launch.kernel.stores) :]
         overwritten = [donors[buffer] for buffer in stores if donors[buffer] >= 0]
-        awaited = buffers if launch.kernel.scatters else loads
+        awaited = buffers if any(store.is_patch for store in launch.kernel.stores) else loads
         wave = 1 + max([0, *(written[n] for n in awaited), *(read[n] for n in overwritten)])
         written.update({buffer: max(written[buffer], wave) for buffer in stores})
         read.update({buffer: max(read[buffer], wave) for buffer in loads})

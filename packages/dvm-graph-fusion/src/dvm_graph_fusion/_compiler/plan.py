@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ir.builder import EXACT_FLOAT_INTEGERS
 from .._ir.dtypes import DType
 from .._ir.reference import torch_dtype
-from .._ir.sizes import evaluate, evaluate_all
+from .._ir.sizes import Shape, evaluate, evaluate_all
 from .assemble import Code, Style
-from .bytecode import KIND_NUMBERS, MAX_AXES, MAX_OPERANDS
+from .bytecode import KIND_NUMBERS, MAX_AXES, MAX_OPERANDS, Place
 from .geometry import Axis, Geometry, arrange
 from .kernel import Access, Buffer, Kernel
 from .schedule import Schedule
@@ -134,7 +135,7 @@ class Planner:
         """The stores that land, element for element, on what is loaded from their donor."""
         donors = {}
         axes = (geometry.lane, *geometry.rows, *geometry.loops)
-        for store, (_, access, donor) in enumerate(kernel.stores):
+        for store, (_, access, donor, _) in enumerate(kernel.stores):
             if donor is not None:
                 load = [place.buffer for place in kernel.accesses].index(donor)
                 if (
@@ -179,10 +180,16 @@ def _lookup_fields(kernel: Kernel, access: Access, args: Sequence[Any]) -> tuple
     """The number of its index's operand, the index's size and its stride."""
     if access.lookup is None:
         return 0, 0, 0
-    index, size, steps = access.lookup
+    index, size, steps, outer = access.lookup
     is_argument = access.buffer < len(args) and isinstance(args[access.buffer], torch.Tensor)
     strides = args[access.buffer].stride() if is_argument else (1,)
-    stride = sum(map(operator.mul, strides, evaluate_all(steps, args)))
+
+    def stride_of(coefficients: Shape) -> int:
+        return sum(map(operator.mul, strides, evaluate_all(coefficients, args)))
+
+    stride = stride_of(steps)
+    if any(evaluate(count, args) * stride != stride_of(step) for count, step in outer):
+        raise UnplannableError("the strides of dims that are indexed together do not nest")
     if not 0 < evaluate(size, args) <= LARGEST_INT or stride > LARGEST_INT:
         raise UnplannableError("an indexed dim is empty, or its size or stride is 2^31 or more")
     return kernel.accesses.index(index), evaluate(size, args), stride
@@ -206,6 +213,10 @@ def _locate(
             offset += stride * (start if type(start) is int else evaluate(start, args))
             for axis, step in terms:
                 strides[axis] += stride * (step if type(step) is int else evaluate(step, args))
+        if access.kind is Place.POSITION:
+            last = offset + sum(max(s, 0) * (n - 1) for s, n in zip(strides, sizes, strict=True))
+            if last > EXACT_FLOAT_INTEGERS:
+                raise UnplannableError("a range of over 2^24 numbers")
         offsets.append(offset)
         columns.append(strides)
     axes = list(map(Axis, sizes, zip(*columns, strict=True)))

@@ -8,16 +8,17 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from .._ir.ops import OPS, REDUCTIONS
-from .._ir.program import Program, Value
+from .._ir.program import PATCHES, Program, Value
 from .._ir.sizes import Shape, Size, contiguous_strides, product, replaced
 from . import indexing
 from .bands import band_heights
 from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
-from .draft import DoesNotFitError, Draft, Home, NeedsBufferError, Scatter, Task
+from .draft import Draft
 from .indexing import ORIGIN, Form, Index, along, combine
-from .keeping import gathers_apart, worth_keeping
+from .keeping import gathers_apart, patched_in_turn, worth_keeping
 from .kernel import CONSTANTS, Buffer, Kernel, Store
 from .listing import longest_listing
+from .tasks import DoesNotFitError, Home, NeedsBufferError, Scatter, Task
 
 # A task tries to join only so many kernels, which keeps scheduling linear.
 RECENT_KERNELS = 6
@@ -52,8 +53,7 @@ class _Scheduler:
         self.buffers: dict[int, Buffer] = {}
         self.drafts: list[Draft] = []
         self.copies: list[Draft] = []
-        """Of the arguments that are scattered into. They run first, and no other work joins them,
-        so that one which would copy an argument onto itself can be left out."""
+        """Of arguments that are patched, and that no other kernel reads. They run first."""
         self.products: list[tuple[int, ...]] = []
         for position, value in enumerate(self.values):
             if value.op == "tensor":
@@ -63,13 +63,15 @@ class _Scheduler:
                 self.products.append(tuple(self.values[arg].attr[0] for arg in value.args))
         self.first_buffer = len(program.arguments) + len(self.products)
         self.band_heights = band_heights(program)
+        self.patched_in_turn = patched_in_turn(program)
+        self.overwritable = {*program.donated, *(output.target for output in program.outputs)}
 
     def run(self) -> Schedule:
         wanted: dict[int, list[int]] = {}
         for number, output in enumerate(self.program.outputs):
             wanted.setdefault(output.value, []).append(number)
         apart = gathers_apart(self.values)
-        kept = worth_keeping(self.program, apart)
+        kept = worth_keeping(self.program, apart) - self.patched_in_turn
         outputs: dict[int, int] = {}
         for position, value in enumerate(self.values):
             for number in wanted.get(position, ()):
@@ -94,26 +96,67 @@ class _Scheduler:
         value = self.values[position]
         buffer = self.first_buffer + len(self.buffers)
         self.buffers[buffer] = Buffer(value.shape, strides, value.dtype)
-        if value.op == "scatter" and position not in self.homes:
-            self._scatter(value, strides, buffer)
+        if value.op in PATCHES and position not in self.homes:
+            self._patch(position, strides, buffer)
         else:
             self._place_all(self._tasks(position, strides, buffer, piecewise))
         self.homes.setdefault(position, Home(buffer, strides))
         return buffer
 
-    def _scatter(self, value: Value, strides: Shape, buffer: int) -> None:
-        (base, index, source), (dim,) = value.args, value.attr
-        whole = _identity(value.shape)
-        fill = Task(base, value.shape, whole, buffer, combine(whole, strides))
+    def _patch(self, position: int, strides: Shape, buffer: int) -> None:
+        patches = [self.values[position]]
+        while patches[0].args[0] in self.patched_in_turn:
+            patches.insert(0, self.values[patches[0].args[0]])
+        base, whole = patches[0].args[0], _identity(patches[0].shape)
+        fill = Task(base, patches[0].shape, whole, buffer, combine(whole, strides))
         if self.values[base].op == "tensor":
-            self.copies.append(Draft(self.program, self.homes, self.ready, 0))
-            self.copies[-1].start(fill)
+            self._copy(fill, [arg for patch in patches for arg in patch.args[1:]])
         else:
             self._place_all([fill])
-        shape, after = self.values[source].shape, self.ready.get(buffer, -1)
-        place = combine(_identity(shape), replaced(strides, dim, 0))
-        scatter = Scatter(index, dim, value.shape[dim], strides[dim], after)
-        self._place_all([Task(source, shape, _identity(shape), buffer, place, scatter=scatter)])
+        for patch in patches:
+            self._place_all([self._patch_task(patch, strides, buffer)])
+
+    def _copy(self, fill: Task, sources: list[int]) -> None:
+        """It can be left out only if nothing reads the argument after it."""
+        argument = self.homes[fill.value].buffer
+        if argument in self.overwritable:
+            for source in sources:
+                if self._reads(source, fill.value) and source != fill.value:
+                    self._materialize(source, contiguous_strides(self.values[source].shape))
+        is_read = any(a.buffer == argument for d in self.drafts for a in d.kernel().accesses)
+        draft = Draft(self.program, self.homes, self.ready, len(self.drafts) if is_read else 0)
+        draft.start(fill)
+        draft.is_closed = True
+        if is_read:
+            self.drafts.append(draft)
+            self.ready[fill.buffer] = draft.position
+        else:
+            self.copies.append(draft)
+
+    def _reads(self, position: int, argument: int) -> bool:
+        """Whether computing a value loads from an argument."""
+        pending, seen = [position], set()
+        while pending:
+            position = pending.pop()
+            if position not in seen and position not in self.homes:
+                pending += self.values[position].args
+            seen.add(position)
+        return argument in seen
+
+    def _patch_task(self, patch: Value, strides: Shape, buffer: int) -> Task:
+        source, after = patch.args[-1], self.ready.get(buffer, -1)
+        shape = self.values[source].shape
+        task = Task(source, shape, _identity(shape), buffer, ORIGIN, after=after)
+        if patch.op == "place":
+            starts, steps = patch.attr[: len(shape)], patch.attr[len(shape) :]
+            window = [
+                combine([form], [step], start)
+                for form, step, start in zip(task.forms, steps, starts, strict=True)
+            ]
+            return task._replace(place=combine(window, strides))
+        (dim,) = patch.attr
+        scatter = Scatter(patch.args[1], dim, patch.shape[dim], strides[dim])
+        return task._replace(place=combine(task.forms, replaced(strides, dim, 0)), scatter=scatter)
 
     def _place_all(self, tasks: list[Task]) -> None:
         while tasks:
@@ -150,6 +193,8 @@ class _Scheduler:
     def _place(self, task: Task) -> list[Task]:
         """Put a task into a kernel, or return what must be placed instead."""
         for old in reversed(self.drafts[-RECENT_KERNELS:]):
+            if old.is_closed:
+                continue
             draft = old.clone()
             try:
                 draft.add(task)
@@ -203,8 +248,8 @@ class _Scheduler:
         products = range(len(self.program.arguments), self.first_buffer)
         dead = {*self.program.donated, *products} - set(outputs)
         last_reader = {a.buffer: kernel for kernel in kernels for a in kernel.accesses}
-        written = [store.access for kernel in kernels for store in kernel.stores]
-        writers = Counter(access.buffer for access in written if not access.lookup)
+        writers = Counter(s.access.buffer for k in kernels for s in k.stores if not s.is_patch)
+        dtypes = {home.buffer: self.values[n].dtype for n, home in self.homes.items()}
 
         def with_donors(kernel: Kernel) -> Kernel:
             reads = Counter(access.buffer for access in kernel.accesses[len(kernel.stores) :])
@@ -218,10 +263,12 @@ class _Scheduler:
                     load
                     for load in free
                     if load.buffer in allowed
-                    and load.kind is place.kind
+                    and load.kind is place.kind is dtypes[load.buffer]
                     and len(indexing.axes_of(load.forms)) == len(kernel.sizes)
                 ]
-                is_whole = writers[place.buffer] == 1 and kernel.is_wide(place) and not place.lookup
+                is_whole = (
+                    writers[place.buffer] == 1 and kernel.is_wide(place) and not store.is_patch
+                )
                 if fitting and is_whole:
                     free.remove(fitting[0])
                     store = store._replace(donor=fitting[0].buffer)

@@ -38,14 +38,14 @@ class GraphBuilder(Builder):
         """The term, or terms, of each node inside the region."""
         self.stored_first: list[Node] = []
         """Operands that an earlier region must compute, though this one may make their views."""
-        self._passed: dict[tuple[str, Node], Term] = {}
+        self._passed: dict[tuple[str, Node, DType], Term] = {}
 
     def argument(self, op: str, node: Node, shape: Shape, dtype: DType, *attr: str) -> Term:
-        if (op, node) not in self._passed:
+        if (op, node, dtype) not in self._passed:
             value = Value(op, (), shape, dtype, (len(self.arguments), *attr))
-            self._passed[op, node] = self.add(value)
+            self._passed[op, node, dtype] = self.add(value)
             self.arguments.append(node)
-        return self._passed[op, node]
+        return self._passed[op, node, dtype]
 
     def node_of(self, argument: Value) -> Node:
         return self.arguments[argument.attr[0]]

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from .._ir.builder import Term
-from .._ir.dtypes import FLOAT32, INT64, Category, DType, dtype_named
+from .._ir.dtypes import FLOAT64, INT64, Category, DType, dtype_named
 from .._ir.errors import DeclinedError
 from .._ir.sizes import Shape
 from .builder import GraphBuilder
@@ -49,7 +49,7 @@ class Call:
         dtype = dtype or self.dtype
         wide = dtype.computed_in
         if isinstance(operand, bool | int | float):
-            if _LARGEST_FLOAT32 < abs(operand) < math.inf:
+            if _LARGEST_FLOAT32 < abs(operand) < math.inf and dtype is not FLOAT64:
                 raise DeclinedError("a number outside the range of float32")
             return self.builder.constant(operand, dtype if exact else wide).to(wide)
         if not isinstance(operand, Node):
@@ -63,29 +63,33 @@ class Call:
         return term.to(dtype if exact else wide).to(wide)
 
     def optional(self, operand: Node | None) -> Term | None:
-        return None if operand is None else self.get(operand, FLOAT32)
+        return None if operand is None else self.get(operand, self.dtype.computed_in)
 
     def _number(self, node: Node, dtype: DType) -> Term | None:
         """A term for an operand that the host reads at each launch."""
         value = self.builder.describe(node)
         if isinstance(value, Description):
-            if not value.is_host_number(self.target.device):
+            is_read_by_kernels = value.device == self.target.device and dtype is FLOAT64
+            if is_read_by_kernels or not value.is_host_number(self.target.device):
                 return None
             # Dynamo passes a float as a float64 tensor and casts it, which a launch does anyway.
             if str(node.target) == "prims.convert_element_type.default":
                 (source,) = node.all_input_nodes
                 dtypes = self.builder.describe(source).torch_dtype, value.torch_dtype
-                if dtypes == (torch.float64, torch.float32):
+                if dtypes == (torch.float64, torch.float32) and dtype is not FLOAT64:
                     return self._number(source, dtype)
-            is_float = value.torch_dtype == torch.float64 or value.dtype.is_floating
+            is_float = value.dtype.is_floating
         elif isinstance(value, torch.SymFloat | torch.SymInt | float | int):
             is_float = isinstance(value, torch.SymFloat | float)
         else:
             raise DeclinedError(f"an operand of type {type(value).__name__}")
         if is_float and not dtype.is_floating:
+            if isinstance(value, Description) and value.device == self.target.device:
+                return None
             raise DeclinedError(f"a float64 number as {dtype}")
         form = "tensor" if isinstance(value, Description) else "number"
-        return self.builder.argument("scalar", node, (), FLOAT32 if is_float else INT64, form)
+        held_as = dtype.register.dtype if is_float else INT64
+        return self.builder.argument("scalar", node, (), held_as, form)
 
     def rounded(self, operand: Any) -> Term:
         """An operand that eager converts to the result's dtype before it computes."""

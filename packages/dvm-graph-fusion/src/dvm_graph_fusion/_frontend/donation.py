@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from . import effects
 from .description import Description
@@ -61,22 +62,36 @@ class Donations:
 
     def target(self, group: Group, output: Node) -> int | None:
         """The argument that ``output`` is copied into, if nothing reads its old value later."""
-        users = self.users.get(output, [])
+        target = self._copied_into(output, group)
+        return self.arguments[group].index(target) if target in self.arguments[group] else None
+
+    def may_work_in_place(self, node: Node) -> bool:
+        """Whether an op that stays with PyTorch may write its result over its first operand."""
+        first = node.all_input_nodes[0]
+        operands: list[Node] = []
+        map_arg((node.args, node.kwargs), operands.append)
+        if operands.count(first) > 1 or not _have_one_layout(node, first, self.describe):
+            return False
+        is_dead = first in self.fresh and self._is_last_use(first, node, len(self.users[first]) - 1)
+        return is_dead or self._copied_into(node, node) is first
+
+    def _copied_into(self, result: Node, maker: Node | Group) -> Node | None:
+        users = self.users.get(result, [])
         copy = users[-1] if users else None
         if not isinstance(copy, Node) or not (copied := effects.copy_operands(copy)):
             return None
         target, source = copied
-        if source is not output or output in self.retained or target not in self.arguments[group]:
-            return None
         owner = self._owner(target)
-        if not self._is_last_use(owner, group, self.users[owner].index(copy) - 1):
+        if source is not result or result in self.retained:
             return None
-        return self.arguments[group].index(target)
+        return (
+            target if self._is_last_use(owner, maker, self.users[owner].index(copy) - 1) else None
+        )
 
-    def _is_last_use(self, owner: Node, group: Group, last: int) -> bool:
-        """Whether the group is the user at ``last``, and is given the memory only once."""
+    def _is_last_use(self, owner: Node, user: Node | Group, last: int) -> bool:
+        """Whether it is the user at ``last``, and is given the memory only once."""
         users = self.users[owner]
-        return users[last] is group and users.count(group) == 1 and owner not in self.retained
+        return users[last] is user and users.count(user) == 1 and owner not in self.retained
 
     def _owner(self, node: Node) -> Node:
         return self.root.get(node, node)
@@ -84,3 +99,10 @@ class Donations:
     def _use(self, nodes: Sequence[Node], user: Node | Group) -> None:
         for node in nodes:
             self.users.setdefault(self._owner(node), []).append(user)
+
+
+def _have_one_layout(node: Node, other: Node, describe: Callable[[Node], Any]) -> bool:
+    ours, theirs = describe(node), describe(other)
+    if not (isinstance(ours, Description) and isinstance(theirs, Description)) or ours.problem:
+        return False
+    return repr(ours) == repr(theirs)  # To compare symbolic sizes would add a guard.

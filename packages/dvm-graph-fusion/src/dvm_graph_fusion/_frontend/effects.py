@@ -22,6 +22,12 @@ _STATISTICS = ("running_mean", "running_var")
 _READING_WORDS = ("backward", "functional", "no_training", "no_update")
 # Ops whose results are certainly memory that nothing else refers to.
 _FRESH = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "embedding")
+_FRESH += ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
+# Tracing turns these in-place ops into their functional forms, which first copy the whole target.
+_SCATTERS = (
+    *("index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter"),
+    *("put", "scatter", "scatter_add", "scatter_reduce"),
+)
 
 _name_of = functools.cache(str)
 
@@ -70,6 +76,13 @@ def written_operands(node: Node) -> list[Node]:
     if isinstance(node.target, OpOverload):
         map_arg(written_values(node.target, node.args, node.kwargs), found.append)
     return found
+
+
+def in_place_scatter(op: Any) -> Any:
+    """The in-place form of an op that changes a few elements; otherwise None."""
+    if not _is_named(op, _SCATTERS):
+        return None
+    return getattr(getattr(torch.ops.aten, f"{op._opname}_"), op._overloadname, None)
 
 
 def is_random(op: Any) -> bool:

@@ -21,9 +21,7 @@ from .call import Call
 from .description import Description, describe
 from .effects import before_views, op_name
 from .rules import RULES, Role
-from .rules.attention import LOOKING_BACK
-from .rules.operands import check_operands
-from .rules.writes import WRITES
+from .rules.operands import RefusedError, check_operands
 
 
 class Support(NamedTuple):
@@ -58,12 +56,13 @@ class Lowering:
 
     def support(self, node: Node) -> Support:
         """Raises ``DeclinedError`` for a node that must stay with PyTorch."""
-        if not _is_recorded(node) or op_name(node) in LOOKING_BACK:
+        rule = RULES.get(op_name(node))
+        if not _is_recorded(node) or (rule and rule.looks_back):
             return self._support(node)
         # A model's layers ask the same questions.
         operands = node.all_input_nodes
         arguments = repr(map_arg((node.args, node.kwargs), lambda n: (operands.index(n), "node")))
-        results = self._results(node) if op_name(node) in RULES else []
+        results = self._results(node) if rule else []
         key = (node.target, arguments, *results, *map(self.describe, operands))
         if key not in self._known:
             self._known[key] = self._support(node), operands
@@ -76,7 +75,7 @@ class Lowering:
             raise DeclinedError("denied by the deny option")
         if name not in RULES:
             raise DeclinedError("no rule for this op")
-        if name in WRITES and not self.may_overwrite:
+        if RULES[name].overwrites and not self.may_overwrite:
             raise DeclinedError("a write that Inductor can do in place")
         if "stream" in node.meta.get("custom", ()):
             raise DeclinedError("assigned to a stream")
@@ -90,6 +89,8 @@ class Lowering:
             builder.shape(result.check().strides)
             if role in (Role.WORK, Role.PRODUCT, Role.STENCIL) and not result.is_dense:
                 raise DeclinedError("a result that is not dense in memory")
+        if not RULES[name].moves:
+            _check_arithmetic([*results, *map(self.describe, node.all_input_nodes)])
         check_operands(Call(builder, node, self._results(node)), RULES[name].takes)
         self._lower(builder, node)
         builder.target.check(_candidate(builder, results))
@@ -137,6 +138,12 @@ class Lowering:
         terms = [lowered] if isinstance(lowered, Term) else lowered
         fitted = [r and _fitted(builder, term, r) for term, r in zip(terms, results, strict=True)]
         builder.lowered[node] = fitted[0] if isinstance(lowered, Term) else fitted
+
+
+def _check_arithmetic(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Description) and not value.dtype.has_arithmetic:
+            raise RefusedError(f"arithmetic in {value.dtype}")
 
 
 def _is_recorded(node: Node) -> bool:

@@ -13,11 +13,12 @@ from .._ir.program import INDEXED, Output, Program
 from .._options import Options
 from .description import Description
 from .donation import Donations
-from .effects import op_name
+from .effects import in_place_scatter, op_name
 from .lowering import Lowering, Support
 from .partition import Group, Partition, partition_nodes
 from .rules import Role
 from .rules.operands import RefusedError
+from .rules.writes import close_gaps
 
 CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]
 """Adds a node that calls a program with some arguments, and gives a sequence of its outputs."""
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
 
 def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: bool) -> Outcome:
     """``donate`` lets regions overwrite dead arguments, if nobody else plans the graph's memory."""
+    close_gaps(graph)
     lowering = Lowering(graph, options.deny, may_overwrite=donate)
     nodes = list(graph.nodes)
     supports, reasons = _classify(nodes, lowering)
@@ -64,6 +66,10 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
             programs[group] = replace(program, outputs=outputs, donated=donations.donated(group))
 
     declined = _declined(partition, reasons)
+    for node in reasons if donate else ():
+        in_place = in_place_scatter(node.target)
+        if in_place and node in partition.staying and donations.may_work_in_place(node):
+            node.target = in_place
     _rebuild(graph, partition, lambda group: make_call(graph, programs[group], arguments[group]))
     refused = [node for node, reason in reasons.items() if isinstance(reason, RefusedError)]
     return Outcome(list(programs.values()), declined, refused)

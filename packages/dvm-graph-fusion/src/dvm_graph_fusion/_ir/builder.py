@@ -1,6 +1,7 @@
 """Builds a program's values from arithmetic on terms."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,12 @@ import torch
 
 from .. import _compat
 from . import sizes
-from .dtypes import BOOL, FLOAT32, INT64, DType
+from .dtypes import BOOL, FLOAT8_E4M3, FLOAT32, FLOAT64, INT64, DType
 from .errors import DeclinedError
 from .ops import OPS
 from .program import ARGUMENTS, VIEWS, Output, Value
 from .reference import torch_dtype
-from .sizes import Shape, Size, broadcast_shape, replaced
+from .sizes import Shape, Size, at_most, broadcast_shape, replaced
 
 # Every device rounds these alike, so on constants they are done at once.
 _FOLDED = ("add", "sub", "mul", "div", "reciprocal", "maximum")
@@ -65,7 +66,15 @@ class Term:
             source = self.builder.term(self.value.args[0])
             if source.dtype is dtype:
                 return source
-        return self._derive("cast", self.shape, dtype=dtype)
+        term = self
+        if dtype is FLOAT8_E4M3 and math.isfinite(_rounded("1000", dtype)):
+            # The machines overflow to NaN, as torch did before it began to saturate.
+            most = _rounded("1000", dtype)
+            term = self.to(FLOAT32).apply("minimum", most).apply("maximum", -most)
+        return term._derive("cast", self.shape, dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> "Term":
+        return self if dtype is self.dtype else self._derive("bitcast", self.shape, dtype=dtype)
 
     def reshape(self, shape: Sequence[Size]) -> "Term":
         if sizes.product(shape) != sizes.product(self.shape):
@@ -87,21 +96,37 @@ class Term:
             return self
         return self._derive("slice", replaced(self.shape, dim, length), (dim, start, step))
 
+    def flip(self, dim: int) -> "Term":
+        size = self.shape[dim]
+        return self if size == 1 else self.narrow(dim, size - 1, size, -1)
+
     def reduce(self, op: str, dims: Sequence[int]) -> "Term":
         dims = tuple(sorted(dim for dim in dims if self.shape[dim] != 1))
         shape = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
         return self._derive(op, shape, dims) if dims else self
 
-    def gather(self, dim: int, index: "Term") -> "Term":
-        args = self.position, index.position
-        return self.builder.add(Value("gather", args, index.shape, self.dtype, (dim,)))
+    def gather(self, dim: int, index: "Term", nested: bool = False) -> "Term":
+        """If ``dim`` is several dims of an argument, they are first copied into one.
+
+        ``nested`` says that their strides let them be read in place. A call where they do not runs
+        on the reference interpreter.
+        """
+        args, attr = (self.position, index.position), (dim, "nested") if nested else (dim,)
+        return self.builder.add(Value("gather", args, index.shape, self.dtype, attr))
+
+    def place(self, source: "Term", starts: Sequence[Size], steps: Sequence[Size]) -> "Term":
+        if source.shape == self.shape:
+            return source
+        args = self.position, source.position
+        return self.builder.add(Value("place", args, self.shape, self.dtype, (*starts, *steps)))
 
     def scatter(self, dim: int, index: "Term", source: "Term") -> "Term":
         args = self.position, index.position, source.position
         return self.builder.add(Value("scatter", args, self.shape, self.dtype, (dim,)))
 
     def count(self, dims: Sequence[int]) -> "Term":
-        return self.builder.size_as_float(sizes.product(self.shape[dim] for dim in dims))
+        size = sizes.product(self.shape[dim] for dim in dims)
+        return self.builder.size_as(size, FLOAT64 if self.dtype is FLOAT64 else FLOAT32)
 
     def mean(self, dims: Sequence[int]) -> "Term":
         return self.reduce("sum", dims) / self.count(dims)
@@ -133,15 +158,16 @@ class Builder:
     def constant(self, number: float, dtype: DType, shape: Shape = ()) -> Term:
         return self.add(Value("constant", (), shape, dtype, (repr(_converted(number, dtype)),)))
 
-    def size_as_float(self, size: Size) -> Term:
+    def size_as(self, size: Size, dtype: DType) -> Term:
         if isinstance(size, int):
-            return self.constant(size, FLOAT32)
-        return self.add(Value("size", (), (), FLOAT32, (size,)))
+            return self.constant(size, dtype)
+        return self.add(Value("size", (), (), dtype.register.dtype, (size,))).to(dtype)
 
-    def size_as_integer(self, size: Size) -> Term:
-        if isinstance(size, int):
-            return self.constant(size, INT64)
-        return self.add(Value("size", (), (), INT64, (size,)))
+    def positions(self, count: Size) -> Term:
+        """0, 1, 2 ... in int64. A call with over 2^24 runs on the reference interpreter."""
+        if at_most(EXACT_FLOAT_INTEGERS + 1, count):
+            raise DeclinedError("a range whose numbers may be over 2^24")
+        return self.add(Value("iota", (), (count,), INT64))
 
     def range(self, start: int, count: Size, step: int) -> Term:
         """Of integers, in float32."""

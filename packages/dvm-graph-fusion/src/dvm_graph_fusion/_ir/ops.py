@@ -3,21 +3,35 @@
 The build hook loads this file without torch.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .dtypes import BOOL, DTYPES, FLOAT, FLOAT32, INT, DType, RegisterType
+from .dtypes import (
+    BOOL,
+    DOUBLE,
+    DTYPES,
+    FLOAT,
+    FLOAT32,
+    FLOAT64,
+    INT,
+    INT32,
+    INT64,
+    DType,
+    RegisterType,
+)
 
 
 @dataclass(frozen=True)
 class Op:
     """An elementwise op.
 
-    ``floats`` and ``ints`` are C expressions over ``a``, ``b`` and ``c`` for the two register
-    types: float32 (which also holds bools, as 0 and 1) and int64. ``floats`` must be valid for
-    both a scalar and a SIMD vector. The ``v_`` functions are supplied by each machine.
+    ``floats``, ``ints`` and ``doubles`` are C expressions over ``a``, ``b`` and ``c`` for the
+    register types: float32 (which also holds bools, as 0 and 1), int64 and float64. One that gives
+    its own type of float must be valid for both a scalar and a SIMD vector. The ``v_`` functions
+    are supplied by each machine.
     """
 
     name: str
@@ -42,9 +56,12 @@ class Op:
     """On CUDA it reads a 16-bit or single second operand as it is. Others need float32 planes."""
     fuses: tuple[str, str] | None = None
     """For a compound: it computes ``second(first(a, b), c)``."""
+    doubles: str | None = ""
+    """By default the same as ``floats``."""
 
     def expression(self, operands: RegisterType) -> str | None:
-        return {FLOAT: self.floats, INT: self.ints}[operands]
+        doubles = self.floats if self.doubles == "" else self.doubles
+        return {FLOAT: self.floats, INT: self.ints, DOUBLE: doubles}[operands]
 
     def result_type(self, operands: RegisterType) -> RegisterType:
         return operands if self.result is None else self.result.register
@@ -83,7 +100,14 @@ def _extremum(name: str, symbol: str, **traits: Any) -> Op:
 def _bitwise(name: str, floats: str, symbol: str) -> Op:
     aten = (f"bitwise_{name}.Tensor", f"bitwise_{name}.Scalar")
     reference = _method(f"bitwise_{name}")
-    return Op(name, 2, floats, f"a {symbol} b", reference, aten, commutative=True)
+    return Op(name, 2, floats, f"a {symbol} b", reference, aten, commutative=True, doubles=None)
+
+
+def _shift(side: str, ints: str) -> Op:
+    name, symbol = f"bitwise_{side}_shift", f"__{side[0]}shift__"
+    aten = [f"{name}.{form}" for form in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")]
+    aten += [f"{symbol}.Tensor", f"{symbol}.Scalar"]
+    return Op(f"{side}_shift", 2, None, ints, _method(name), tuple(aten))
 
 
 def _division(name: str, reference: Callable[..., Any], *aten: str) -> Op:
@@ -139,7 +163,7 @@ def _unit_scale() -> Op:
     expression = f"Real{{}} + 0x1p{LARGEST_SCALE}f"
     for bound, power in UNIT_SCALES:
         expression = f"v_abs(a) > 0x1p{bound}f ? 0x1p{power}f : {expression}"
-    return Op("unit_scale", 1, expression, None, reference, rare=True)
+    return Op("unit_scale", 1, expression, None, reference, rare=True, doubles=None)
 
 
 def _corrected_mean(guess: Any, total: Any, share: Any) -> Any:
@@ -157,13 +181,24 @@ def _casts() -> Iterator[Op]:
     """Each leaves a register with a value that the dtype can hold."""
     for dtype in DTYPES.values():
         if dtype.is_reduced:
-            yield Op(f"round_{dtype}", 1, f"v_round<KIND_{dtype.name.upper()}>(a)")
-    yield Op("to_float32", 1, None, "float(a)", result=FLOAT32)
+            yield Op(f"round_{dtype}", 1, f"v_round<KIND_{dtype.name.upper()}>(a)", doubles=None)
+    yield Op("to_float32", 1, None, "float(a)", result=FLOAT32, doubles="float(a)")
+    yield Op("to_float64", 1, "double(a)", "double(a)", result=FLOAT64, doubles=None)
+    yield Op("bits_of_float32", 1, "Int(int(bits_of(a)))", result=INT32, doubles=None)
+    yield Op("bits_of_float64", 1, None, result=INT64, doubles="to_word(a)")
+    yield Op("float32_from_bits", 1, None, "from_word<float>(a)", result=FLOAT32)
+    yield Op("float64_from_bits", 1, None, "from_word<double>(a)", result=FLOAT64)
     for dtype in DTYPES.values():
         if dtype.is_integer:
             wrap = None if dtype is INT.dtype else f"wrap<KIND_{dtype.name.upper()}>(a)"
             yield Op(f"to_{dtype}", 1, dtype.from_float, wrap, result=dtype)
 
+
+RARE_FUNCTIONS = (
+    *("expm1", "exp2", "log1p", "log2", "log10", "erfc"),
+    *(f"{a}{name}{h}" for name in ("sin", "cos") for a in ("", "a") for h in ("", "h")),
+    *("tan", "atan", "atanh"),
+)
 
 _TABLE = (
     Op("add", 2, "a + b", "a + b", _method("add"), commutative=True, direct=True),
@@ -176,6 +211,7 @@ _TABLE = (
     _division("floor_div", _method("floor_divide"), "floor_divide.default"),
     _division("trunc_div", lambda a, b: a.div(b, rounding_mode="trunc")),
     _division("remainder", _method("remainder"), "remainder.Tensor", "remainder.Scalar"),
+    _division("fmod", _method("fmod"), "fmod.Tensor", "fmod.Scalar"),
     _extremum("maximum", ">", direct=True),
     _extremum("minimum", "<"),
     _comparison("eq", "=="),
@@ -187,7 +223,10 @@ _TABLE = (
     _bitwise("and", "a * b", "&"),
     _bitwise("or", "a > b ? a : b", "|"),
     _bitwise("xor", "a != b ? 1.0f : 0.0f", "^"),
-    Op("not", 1, "1.0f - a", "~a", _method("bitwise_not"), ("bitwise_not.default",)),
+    Op("not", 1, "1.0f - a", "~a", _method("bitwise_not"), ("bitwise_not.default",),
+       doubles=None),
+    _shift("left", "b < 0 || b > 63 ? 0 : Int((unsigned long long)a << b)"),
+    _shift("right", "a >> (b < 0 || b > 63 ? 63 : b)"),
     Op("where", 3, "a != 0.0f ? b : c", "a != 0 ? b : c", lambda a, b, c: b.where(a, c)),
     _unary("neg", "-a", "-a"),
     _unary("abs", "v_abs(a)", "a < 0 ? -a : a"),
@@ -195,7 +234,11 @@ _TABLE = (
     *map(_rounding, ("floor", "ceil", "trunc", "round")),
     Op("sqrt", 1, "v_sqrt(a)", None, _method("sqrt"), costly=True),
     *map(_library, ("rsqrt", "exp", "log", "tanh", "sigmoid", "erf")),
-    *(_library(name, rare=True) for name in ("expm1", "log1p", "sin", "cos")),
+    *(_library(name, rare=True) for name in RARE_FUNCTIONS),
+    Op("atan2", 2, "v_atan2(a, b)", None, _method("atan2"), ("atan2.default",), costly=True,
+       rare=True),
+    Op("copysign", 2, "v_copysign(a, b)", None, _method("copysign"),
+       ("copysign.Tensor", "copysign.Scalar"), rare=True),
     _activation("silu", lambda a: a * a.sigmoid(), "silu.default"),
     _activation("silu_slope", lambda a: a.sigmoid() * (1 + a * (1 - a.sigmoid()))),
     _activation("gelu", lambda a: a * _normal_cdf(a)),
@@ -204,11 +247,12 @@ _TABLE = (
     _activation("gelu_tanh_slope", _gelu_tanh_slope),
     Op("checked_index", 2, None, "v_checked_index(a, b)", _checked_index, checks_integers=True),
     # The steps of a variance.
-    Op("max_abs", 2, "v_max_abs(a, b)", None, lambda a, b: a.abs().maximum(b.abs()), rare=True),
+    Op("max_abs", 2, "v_max_abs(a, b)", None, lambda a, b: a.abs().maximum(b.abs()), rare=True,
+       doubles=None),
     _unit_scale(),
     Op("corrected_mean", 3, "b != b ? a : a + b * c", None, _corrected_mean, rare=True),
     Op("corrected_squares", 3, f"v_corrected_squares(a, b * c * b, {CANCELLED}f)", None,
-       _corrected_squares, rare=True),
+       _corrected_squares, rare=True, doubles=None),
     # Compounds save a dispatch. They round after each step, so they change no result.
     Op("mul_add", 3, "a * b + c", rare=True, fuses=("mul", "add")),
     Op("mul_mul", 3, "a * b * c", rare=True, fuses=("mul", "mul")),
@@ -232,14 +276,21 @@ class Reduction:
 
 
 def _reduction(name: str, combine: str, float_identity: float, int_identity: int) -> Reduction:
-    identities = {FLOAT: float_identity, INT: int_identity}
-    return Reduction(name, combine, identities, lambda a, dims: getattr(a, name)(dims, True))
+    identities = {FLOAT: float_identity, INT: int_identity, DOUBLE: float_identity}
+
+    def reference(a: Any, dims: tuple[int, ...]) -> Any:
+        if name == "prod":  # It takes one dim at a time.
+            return functools.reduce(lambda rest, dim: rest.prod(dim, True), dims, a)
+        return getattr(a, name)(dims, True)
+
+    return Reduction(name, combine, identities, reference)
 
 
 REDUCTIONS = {
     reduction.name: reduction
     for reduction in (
         _reduction("sum", "add", 0.0, 0),
+        _reduction("prod", "mul", 1.0, 1),
         _reduction("amax", "maximum", -math.inf, -(2**63)),
         _reduction("amin", "minimum", math.inf, 2**63 - 1),
         Reduction("peak", "max_abs", {FLOAT: 0.0}, lambda a, dims: a.abs().amax(dims, True)),

@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 ARGUMENTS = ("tensor", "symbol", "scalar")
 VIEWS = ("reshape", "permute", "expand", "slice")
 INDEXED = ("gather", "scatter")
+PATCHES = ("scatter", "place")
+"""A copy of the first operand, a part of which is then overwritten."""
 
 
 class Value(NamedTuple):
@@ -30,14 +32,16 @@ class Value(NamedTuple):
     constant            (text,): the number as text, which tells 0.0 from -0.0
     size                (size,): a size, as a number
     iota                (): 0, 1, 2 ... along the only dim
-    cast, reshape,      (): all that they need is in ``shape`` and ``dtype``
-    expand
+    cast, bitcast,      (): all that they need is in ``shape`` and ``dtype``
+    reshape, expand
     permute             the dims
-    slice               (dim, start, step)
+    slice               (dim, start, step); the step may be -1
     cat                 (dim,)
     gather              (dim,): as ``torch.gather`` of a source and an index, whose other sizes
-                        are the same
+                        are the same; or (dim, "nested"), see ``Term.gather``
     scatter             (dim,): likewise ``torch.scatter`` of a base, an index and a source
+    place               a start for each dim, then a step for each: a base, with that window of it
+                        replaced by a source
     matmul              (): of two tensor arguments, plus a third as the bias
     a reduction         the dims, which are kept with size 1
     an elementwise op   (): operands broadcast, and are never 16-bit

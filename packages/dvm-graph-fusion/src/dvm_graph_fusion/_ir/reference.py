@@ -48,6 +48,10 @@ def multiply(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch
         return torch.mm(left, right) if left.dim() == 2 else torch.matmul(left, right)
 
 
+def _window(start: int, step: int, length: int) -> slice:
+    return slice(start, start + length * step, step)
+
+
 def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str) -> Any:
     shape = evaluate_all(value.shape, args)
     dtype = torch_dtype(value.dtype)
@@ -70,6 +74,8 @@ def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str
             return torch.arange(shape[0], dtype=dtype, device=device)
         case "cast":
             return operands[0].to(dtype)
+        case "bitcast":
+            return operands[0].view(dtype)
         case "reshape":
             return operands[0].reshape(shape)
         case "expand":
@@ -78,14 +84,23 @@ def _compute(value: Value, operands: list[Any], args: Sequence[Any], device: str
             return operands[0].permute(value.attr)
         case "slice":
             dim, start, step = evaluate_all(value.attr, args)
-            window = slice(start, start + shape[dim] * step, step)
-            return operands[0][(slice(None),) * dim + (window,)]
+            if step < 0:
+                return operands[0].index_select(
+                    dim, start - torch.arange(shape[dim], device=device)
+                )
+            return operands[0][(slice(None),) * dim + (_window(start, step, shape[dim]),)]
         case "cat":
             return torch.cat(operands, value.attr[0])
         case "gather":
             return operands[0].gather(value.attr[0], operands[1].long())
         case "scatter":
             return operands[0].scatter(value.attr[0], operands[1].long(), operands[2])
+        case "place":
+            numbers, result = evaluate_all(value.attr, args), operands[0].clone()
+            result[tuple(map(_window, numbers, numbers[len(shape) :], operands[1].shape))] = (
+                operands[1]
+            )
+            return result
         case "matmul":
             return multiply(*operands)
     if value.op in REDUCTIONS:

@@ -10,7 +10,7 @@ from .errors import MalformedProgramError
 from .ops import OPS, REDUCTIONS
 from .program import ARGUMENTS, Output, Program, Value
 from .reference import torch_dtype
-from .sizes import FUNCTIONS, Polynomial, Shape, at_most, broadcast_shape, product, replaced
+from .sizes import FUNCTIONS, Polynomial, Shape, Size, at_most, broadcast_shape, product, replaced
 
 Operands = Sequence[Value]
 
@@ -60,8 +60,9 @@ def _check_value(program: Program, position: int, value: Value) -> None:
     _require(isinstance(value.dtype, DType), "its dtype is not in the table")
     _require(all(_is_index(arg, position) for arg in value.args), "an operand is not earlier")
     _check_sizes(program, value.shape)
-    if value.op in ("size", "slice"):
-        _check_sizes(program, value.attr)
+    if value.op in ("size", "slice", "place"):
+        is_flip = value.op == "slice" and value.attr[-1:] == (-1,)
+        _check_sizes(program, value.attr[:-1] if is_flip else value.attr)
     operands = [program.values[arg] for arg in value.args]
     if value.op in OPS and OPS[value.op].reference:
         _check_elementwise(value, operands)
@@ -129,9 +130,9 @@ def _check_leaf(value: Value, operands: Operands) -> None:
     if value.op == "symbol":
         _check_result(value, (), INT64)
     elif value.op == "size":
-        _check_result(value, (), INT64 if value.dtype.is_integer else FLOAT32)
+        _check_result(value, (), value.dtype.register.dtype)
     elif value.op == "iota":
-        _check_result(value, (product(value.shape),), FLOAT32)
+        _check_result(value, (product(value.shape),), INT64 if value.dtype.is_integer else FLOAT32)
     elif value.op == "scalar":
         _require(value.attr[1] in ("number", "tensor"), "it is neither a number nor a tensor")
         is_whole_register = any(value.dtype is register.dtype for register in REGISTER_TYPES)
@@ -148,6 +149,12 @@ def _check_leaf(value: Value, operands: Operands) -> None:
 def _check_cast(value: Value, operands: Operands) -> None:
     (operand,) = _exactly(1, operands, "operand")
     _check_result(value, operand.shape, value.dtype)
+
+
+def _check_bitcast(value: Value, operands: Operands) -> None:
+    _check_cast(value, operands)
+    dtypes = value.dtype, operands[0].dtype
+    _require(dtypes[0].size == dtypes[1].size and BOOL not in dtypes, "its dtypes do not match")
 
 
 def _check_reshape(value: Value, operands: Operands) -> None:
@@ -173,9 +180,25 @@ def _check_slice(value: Value, operands: Operands) -> None:
     dim, start, step = _exactly(3, value.attr, "attribute")
     _require(_is_index(dim, min(len(operand.shape), len(value.shape))) and step != 0, "bad dims")
     length = value.shape[dim]
-    last = start + (length - 1) * step
-    _require(length == 0 or not at_most(operand.shape[dim], last), "it is out of range")
+    _check_window(operand.shape[dim], start, step, length)
     _check_result(value, replaced(operand.shape, dim, length), operand.dtype)
+
+
+def _check_window(size: Size, start: Size, step: Size, length: Size) -> None:
+    ends = start, start + (length - 1) * step
+    is_outside = any(at_most(size, end) or at_most(end, -1) for end in ends)
+    _require(length == 0 or not is_outside, "it is out of range")
+
+
+def _check_place(value: Value, operands: Operands) -> None:
+    base, source = _exactly(2, operands, "operand")
+    rank = len(base.shape)
+    numbers = _exactly(2 * rank, value.attr, "attribute")
+    _require(len(source.shape) == rank and 0 not in numbers[rank:], "bad dims")
+    for window in zip(base.shape, numbers[:rank], numbers[rank:], source.shape, strict=True):
+        _check_window(*window)
+    _check_result(source, source.shape, base.dtype)
+    _check_result(value, base.shape, base.dtype)
 
 
 def _check_cat(value: Value, operands: Operands) -> None:
@@ -187,7 +210,8 @@ def _check_cat(value: Value, operands: Operands) -> None:
 
 
 def _check_index(value: Value, whole: Value, index: Value) -> None:
-    (dim,) = _exactly(1, value.attr, "attribute")
+    is_nested = value.op == "gather" and value.attr[1:] == ("nested",)
+    dim, *_ = _exactly(1 + is_nested, value.attr, "attribute")
     _require(_is_index(dim, min(len(whole.shape), len(index.shape))), "bad dims")
     _require(index.dtype in (INT32, INT64), f"its index cannot be {index.dtype}")
     is_alike = index.shape == replaced(whole.shape, dim, index.shape[dim])
@@ -219,6 +243,8 @@ def _check_matmul(value: Value, operands: Operands) -> None:
 _CHECKS: dict[str, Callable[[Value, Operands], None]] = {
     **dict.fromkeys((*ARGUMENTS, "constant", "size", "iota"), _check_leaf),
     "cast": _check_cast,
+    "bitcast": _check_bitcast,
+    "place": _check_place,
     "reshape": _check_reshape,
     "expand": _check_expand,
     "permute": _check_permute,

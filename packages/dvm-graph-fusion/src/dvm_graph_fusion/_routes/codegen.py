@@ -205,9 +205,13 @@ class _Generator:
 
 
 def _is_plain_view(node: Node) -> bool:
-    """``reshape`` may copy."""
+    """``reshape`` may copy, and ``view.dtype`` is more than a layout."""
     rule, name = RULES.get(op_name(node)), op_name(node)
-    return rule is not None and rule.role == Role.VIEW and not name.startswith("aten.reshape")
+    return (
+        rule is not None
+        and rule.role == Role.VIEW
+        and not name.startswith(("aten.reshape", "aten.view.dtype"))
+    )
 
 
 def _tracked_nodes(graph: Graph) -> set[Node]:

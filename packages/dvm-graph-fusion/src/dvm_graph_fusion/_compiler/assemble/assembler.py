@@ -4,6 +4,7 @@ import abc
 from collections import defaultdict
 from typing import NamedTuple
 
+from ..._ir.dtypes import FLOAT
 from ..._ir.ops import REDUCTIONS
 from ..bytecode import ACCUMULATOR, NO_FLAGS, Flag, Instruction, Mode, Place, Register, Variant
 from ..kernel import CONSTANTS, Kernel
@@ -161,5 +162,5 @@ class Assembler(abc.ABC):
         variant = Variant(node.op, self.nodes[node.args[-1]].type)
         if node.op in REDUCTIONS:
             return Instruction(f"{step.action}_{variant.name}", result, sources)
-        flags = NO_FLAGS if variant.is_all_float else Flag.INTS
+        flags = NO_FLAGS if variant.is_all(FLOAT) else Flag.WORDS
         return Instruction(variant.name, result, sources, flags=flags)

@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     activations,
     ascend,
     attention,
+    bits,
     constants,
     extremes,
     formulas,

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from ... import _compat
 from ..._ir.builder import Term
+from ..._ir.dtypes import FLOAT64
 from ..._ir.errors import DeclinedError
 from ..call import Call
 from ..effects import is_view, op_name
@@ -33,11 +34,9 @@ _WITH_BIAS = tuple(
     f"aten._scaled_dot_product_{name}_attention.default" for name in ("cudnn", "efficient")
 )
 _FOR_CPU = "aten._scaled_dot_product_flash_attention_for_cpu.default"
-LOOKING_BACK = (*_WITH_BIAS, _FOR_CPU)
-"""Whether these are taken depends on the ops that made their masks."""
 
 
-@rule(*_WITH_BIAS, role=Role.PRODUCT, takes=Takes.ONE_FLOAT)
+@rule(*_WITH_BIAS, role=Role.PRODUCT, takes=Takes.ONE_FLOAT, looks_back=True)
 def with_bias(
     call: Call,
     query: Node,
@@ -53,7 +52,7 @@ def with_bias(
     return attention(call, query, key, value, dropout_p, is_causal, attn_bias, scale)
 
 
-@rule(_FOR_CPU, role=Role.PRODUCT, takes=Takes.ONE_FLOAT)
+@rule(_FOR_CPU, role=Role.PRODUCT, takes=Takes.ONE_FLOAT, looks_back=True)
 def attention(
     call: Call,
     query: Node,
@@ -80,7 +79,7 @@ def attention(
 
 
 def _check(call: Call, query: Node, key: Node, dropout: Any, is_causal: bool, scale: Any) -> None:
-    if not call.target.attends_by_sums:
+    if not call.target.attends_by_sums or call.dtype is FLOAT64:
         raise DeclinedError("attention at which PyTorch's kernel is faster")
     queries, keys = call.builder.describe(query).check(), call.builder.describe(key).check()
     if len(queries.shape) != 4 or not _compat.statically_true(queries.shape[2] <= MOST_QUERIES):

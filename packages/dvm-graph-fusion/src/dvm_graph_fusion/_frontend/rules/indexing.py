@@ -76,7 +76,7 @@ def _only_index(call: Call, x: Node, indices: Sequence[Node | None]) -> tuple[in
         raise DeclinedError("several indices at once, or a mask")
     ((dim, index),) = given
     places = call.get(index, INT64)
-    size = call.builder.size_as_integer(call.builder.size(call.builder.describe(x).shape[dim]))
+    size = call.builder.size_as(call.builder.size(call.builder.describe(x).shape[dim]), INT64)
     return dim, places.apply("lt", 0).apply("where", places + size, places)
 
 

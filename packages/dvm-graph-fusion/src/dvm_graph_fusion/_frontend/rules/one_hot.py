@@ -21,7 +21,7 @@ def quick_positions(builder: Builder, count: Size) -> Term:
 
 
 def checked(places: Term, count: Size) -> Term:
-    return places.apply("checked_index", places.builder.size_as_integer(count))
+    return places.apply("checked_index", places.builder.size_as(count, places.dtype))
 
 
 def one_hot(places: Term, dim: int, shape: Shape) -> Term:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..._ir.builder import Term
-from ..._ir.dtypes import FLOAT16, FLOAT32
+from ..._ir.dtypes import FLOAT16
 from ..._ir.errors import DeclinedError
 from ..._ir.program import Value
 from ..call import Call
@@ -42,7 +42,7 @@ def addmm(call: Call, bias: Node, left: Node, right: Node, beta: Any = 1, alpha:
             raise DeclinedError("a scaled 16-bit product would be rounded twice")
         if call.dtype is FLOAT16 and abs(alpha) < 1:
             raise DeclinedError("the product could overflow float16 before it is scaled")
-    return _scaled(call, product(call, left, right).to(FLOAT32), bias, beta, alpha)
+    return _scaled(call, product(call, left, right).to(call.dtype.computed_in), bias, beta, alpha)
 
 
 def _scaled(call: Call, result: Term, bias: Node, beta: float, alpha: float) -> Term:
@@ -65,10 +65,10 @@ def _summed(call: Call, left: Node, right: Node) -> Term:
 
 
 def dot_products(first: Term, second: Term) -> Term:
-    """Of each row of one with each row of the other, in float32."""
+    """Of each row of one with each row of the other, not yet rounded."""
     first = first.reshape((*first.shape[:-1], 1, first.shape[-1]))
     second = second.reshape((*second.shape[:-2], 1, *second.shape[-2:]))
-    terms = first.to(FLOAT32) * second.to(FLOAT32)
+    terms = first.to(first.dtype.computed_in) * second.to(second.dtype.computed_in)
     return terms.reduce("sum", [len(terms.shape) - 1]).reshape(terms.shape[:-1])
 
 

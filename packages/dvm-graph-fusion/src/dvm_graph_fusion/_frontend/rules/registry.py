@@ -31,20 +31,31 @@ class Rule(NamedTuple):
     takes: Takes
     moves: bool
     """It only moves or casts values, so it takes the dtypes that have no arithmetic."""
+    looks_back: bool
+    """Whether it is taken depends on the ops that made its operands."""
+    overwrites: bool
+    """It pays only where the result may take its first operand's memory."""
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *overloads: str, role: Role = Role.WORK, takes: Takes = Takes.ANY, moves: bool = False
+    *overloads: str,
+    role: Role = Role.WORK,
+    takes: Takes = Takes.ANY,
+    moves: bool = False,
+    looks_back: bool = False,
+    overwrites: bool = False,
 ) -> Callable[[Function], Function]:
     """Overloads are in the ``aten`` namespace unless they name another."""
 
     def register(lower: Function) -> Function:
         for overload in overloads:
             name = overload if overload.count(".") == 2 else f"aten.{overload}"
-            RULES[name] = Rule(lower, role, takes, moves or role == Role.VIEW)
+            RULES[name] = Rule(
+                lower, role, takes, moves or role == Role.VIEW, looks_back, overwrites
+            )
         return lower
 
     return register

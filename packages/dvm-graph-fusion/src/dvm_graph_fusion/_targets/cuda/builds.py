@@ -16,6 +16,7 @@ MAIN_SOURCE = "cuda_machine.cu"
 HEADERS = (
     "bytecode.h",
     "dtypes.h",
+    "float8.h",
     "functions.h",
     "cuda_steps.h",
     "cuda_math.cuh",

@@ -32,7 +32,7 @@ COLUMN_THREADS = 16
 VECTOR_BYTES = 16
 # A thread's shared memory beyond its wide registers, as in cuda_steps.h.
 SPREAD_PLANES = 2
-NARROW_BYTES = 8
+NARROW_BYTES = WORD_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,8 @@ def _vector(work: Workload, elements: int) -> int:
     contiguous = [operand for operand, stride in enumerate(lane.strides) if stride == 1]
     large = [n for n in contiguous if all(axis.strides[n] for axis in outer)] or contiguous
     widest = max((work.item_sizes[operand] for operand in large), default=VECTOR_BYTES)
+    if large and all(work.item_sizes[operand] == WORD_BYTES for operand in large):
+        return 1  # These move one at a time.
     # These are the runs that the machine has handlers for.
     choices = (8, 4) if elements >= 8 and 8 * widest <= VECTOR_BYTES else (4,)
     for vector in choices:

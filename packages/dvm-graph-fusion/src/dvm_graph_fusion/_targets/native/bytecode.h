@@ -32,6 +32,12 @@ DVM_INLINE constexpr bool is_dtype(int kind) {
 #undef X
 }
 
+DVM_INLINE constexpr bool is_reading(int kind) {
+#define X(NAME, ...) kind == KIND_##NAME ||
+  return DVM_READINGS(X) false;
+#undef X
+}
+
 DVM_INLINE constexpr int item_size(int dtype) {
   switch (dtype) {
 #define X(NAME, size, ...) \

@@ -1,4 +1,4 @@
-// Reduces a tile of floats. Included like cpu_vector.h.
+// Reduces a tile. Included like cpu_vector.h.
 //
 // The error of adding terms one by one grows with their number. So they are added in short runs,
 // and a sum of many runs carries along what its additions have lost.
@@ -21,6 +21,15 @@ struct Totals {
     put(lost + at, rest - rest == 0.0f ? rest : 0.0f);  // an infinite total has lost nothing
   }
 };
+
+// Joins each WIDTH terms to WIDTH totals. Both move on by their steps.
+template <class T, class Combine>
+DVM_INLINE void fold_words(const T* __restrict terms, int step, int count, T* __restrict totals,
+                           int total_step, Combine combine) {
+  for (; count >= WIDTH; count -= WIDTH, terms += step, totals += total_step)
+    for (int n = 0; n < WIDTH; ++n) totals[n] = combine(totals[n], terms[n]);
+  for (int n = 0; n < count; ++n) totals[n] = combine(totals[n], terms[n]);
+}
 
 // What two folds hold while they share a loop.
 struct Pair {

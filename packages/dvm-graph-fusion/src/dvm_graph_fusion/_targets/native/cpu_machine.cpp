@@ -5,6 +5,7 @@
 #include <immintrin.h>
 #endif
 
+#include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -18,6 +19,7 @@ namespace {
 DVM_INLINE Int least(Int a, Int b) { return a < b ? a : b; }
 
 #include "cpu_vector.h"
+#include "cpu_math.h"
 #include "cpu_memory.h"
 #include "cpu_prefetch.h"
 
@@ -72,7 +74,7 @@ class Machine {
     // The gap keeps a load from looking like a recent store to the same offset in another page.
     slot_bytes = sizeof(Int) * pitch * k.tile_rows + 13 * LINE;
     const size_t table_bytes = (k.registers * sizeof(Register) + 63) / 64 * 64;
-    char* memory = scratch.reserve(table_bytes + k.registers * slot_bytes + 1);
+    char* memory = scratch.reserve(table_bytes + (k.registers + 1) * slot_bytes);  // one for offsets
     registers = reinterpret_cast<Register*>(memory);
     slots = memory ? memory + table_bytes : nullptr;
     for (int n = 0; n < k.constant_count; ++n) {
@@ -118,21 +120,21 @@ class Machine {
           }
           break;
 #define X(FOLD, FINISH, T, identity, combine)                                         \
-  case FOLD: in += fold(in, identity, [](auto a, auto b) { return combine; }); break; \
+  case FOLD: in += fold(in, T(identity), [](auto a, auto b) { return combine; }); break; \
   case FINISH: finish<T>(*in, [](auto a, auto b) { return combine; }); break;
           DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression)                                               \
-  case OPCODE:                                                                              \
-    in += map_floats<arity>(in, [](Real a, Real b, Real c) -> Real { return expression; }); \
+#define X(OPCODE, arity, T, Out, expression, is_long) \
+  case OPCODE: \
+    in += map_vectors<arity, T, is_long>(in, [](Vector<T> a, Vector<T> b, Vector<T> c) -> Vector<T> { return expression; }); \
     break;
-          DVM_FLOAT_OPS(X)
+          DVM_VECTOR_OPS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression)                                          \
+#define X(OPCODE, arity, In, Out, expression, is_long)                                          \
   case OPCODE:                                                                         \
-    map_ints<arity, In, Out>(*in, [](In a, In b, In c) -> Out { return expression; }); \
+    map_scalars<arity, In, Out, is_long>(*in, [](In a, In b, In c) -> Out { return expression; }); \
     break;
-          DVM_INT_OPS(X)
+          DVM_SCALAR_OPS(X)
 #undef X
       }
     }
@@ -263,24 +265,20 @@ class Machine {
     });
   }
 
-  // Calls move(row, first lane, lanes, offset) for each run of the tile that has one index.
-  // The offset of an index that is out of range is negative.
-  template <class Move>
-  void for_each_index(const Operand& operand, Move move) const {
+  // What an operand's index adds in one row of the tile. It is `outside` for one out of range.
+  __attribute__((noinline)) Offsets offsets_of(const Operand& operand, int row, Int outside) const {
     const Operand& index = k.operands[operand.index];
-    const int run = index.lane_stride ? 1 : lanes;
-    with_dtype(index.kind, [&](auto dtype) {
-      if constexpr (std::is_same_v<typename decltype(dtype)::Held, Int>) {
-        const auto places = tile_of<const typename decltype(dtype)::Stored>(index);
-        for (int row = 0; row < rows; ++row)
-          for (int lane = 0; lane < lanes; lane += run) {
-            const Int place = dtype.widen(places.at(row, lane));
-            const bool is_inside = 0 <= place && place < operand.index_size;
-            if (!is_inside) fault = FAULT_LOOKUP;
-            move(row, lane, run, is_inside ? place * operand.index_stride : -1);
-          }
-      }
-    });
+    const Offsets offsets{reinterpret_cast<Int*>(slots + k.registers * slot_bytes),
+                          index.lane_stride != 0};
+    const auto read = [&](auto places) {
+      if (!read_offsets(&places.at(row, 0), places.lane_stride, offsets.vary ? lanes : 1, operand,
+                        outside, offsets.data))
+        fault = FAULT_LOOKUP;
+    };
+    if (row && !row_stride_of(index)) return offsets;
+    if (index.kind == KIND_INT32) read(tile_of<const int>(index));
+    else read(tile_of<const Int>(index));
+    return offsets;
   }
 
   template <class Dtype>
@@ -289,13 +287,12 @@ class Machine {
                                                   typename Dtype::Held* to) {
     const int row_stride = padded_lanes();
     const bool lanes_differ = operand.lane_stride || k.operands[operand.index].lane_stride;
-    for_each_index(operand, [&](int row, int lane, int run, Int offset) {
-      const auto* source = &from.at(row, lane) + (offset < 0 ? 0 : offset);
-      auto* target = to + row * row_stride + lane;
-      if (!lanes_differ) fill(target, WIDTH, Dtype::widen(*source));
-      else if (run == 1) *target = Dtype::widen(*source);
-      else gather<Dtype>({source, 0, from.lane_stride}, {target, 0, 1}, 1, run);
-    });
+    for (int row = 0; row < rows; ++row) {
+      const Offsets offsets = offsets_of(operand, row, 0);
+      auto* target = to + row * row_stride;
+      if (lanes_differ) gather_row<Dtype>(&from.at(row, 0), from.lane_stride, offsets, target, lanes);
+      else fill(target, WIDTH, Dtype::widen((&from.at(row, 0))[offsets.data[0]]));
+    }
     return {to, rows > 1 ? row_stride : 0, lanes_differ ? WIDTH : 0};
   }
 
@@ -317,17 +314,15 @@ class Machine {
     const Operand& operand = k.operands[in.b];
     const Register& value = source(in.a);
     const int distinct_lanes = in.flags & FLAG_ONCE && k.mode == MODE_ROW ? 1 : lanes;
-    with_dtype(operand.kind, [&](auto dtype) {
+    with_stored_dtype(operand.kind, [&](auto dtype) {
       using Dtype = decltype(dtype);
       const Grid<const typename Dtype::Held> from{value.row<typename Dtype::Held>(0),
                                                   value.row_stride, value.step / WIDTH};
       const auto to = tile_of<typename Dtype::Stored>(operand);
       if (!operand.index) return scatter<Dtype>(from, to, rows, distinct_lanes);
-      for_each_index(operand, [&](int row, int lane, int run, Int offset) {
-        if (offset < 0) return;
-        scatter<Dtype>({&from.at(row, lane), 0, from.lane_stride},
-                       {&to.at(row, lane) + offset, 0, to.lane_stride}, 1, run);
-      });
+      for (int row = 0; row < rows; ++row)
+        scatter_row<Dtype>({&from.at(row, 0), 0, from.lane_stride}, offsets_of(operand, row, -1),
+                           {&to.at(row, 0), 0, to.lane_stride}, lanes);
     });
   }
 
@@ -356,56 +351,64 @@ class Machine {
   }
 
   // Returns 1 if it did the work of the next instruction too: a store that it can write into.
-  template <int Arity, class Function>
-  __attribute__((noinline)) int map_floats(const Instruction* in, Function function) {
+  template <int Arity, class T, bool IsLong, class Function>
+  __attribute__((noinline)) int map_vectors(const Instruction* in, Function function) {
+    constexpr int VECTORS = sizeof(T) / sizeof(float);  // that WIDTH values fill
     Work work = work_of<Arity>(*in);
     const Instruction* next = in + 1;
     bool stores = next < k.code + k.instruction_count && next->opcode == OP_STORE &&
                   next->a == in->result && work.result.step && work.rows == rows &&
                   lanes % WIDTH == 0;
-    stores = stores && k.operands[next->b].kind == KIND_FLOAT32 &&
+    stores = stores && k.operands[next->b].kind == kind_for(TypeOf<T>::value) &&
              k.operands[next->b].lane_stride == 1 && !k.operands[next->b].index;
     if (stores) {
-      const Grid<float> to = tile_of<float>(k.operands[next->b]);
+      const Grid<T> to = tile_of<T>(k.operands[next->b]);
       work.result = {to.data, to.row_stride, WIDTH};
     }
-    Lines lines = lines_for(work.result.step, work.rows);
+    Lines lines = lines_for(work.result.step, work.rows * VECTORS);
     for (int row = 0; row < work.rows; ++row) {
-      const float *a = work.a.row<float>(row), *b = work.b.row<float>(row),
-                  *c = work.c.row<float>(row);
-      float* out = const_cast<float*>(work.result.row<float>(row));
-      const float* end = out + work.lanes;
+      const T *a = work.a.row<T>(row), *b = work.b.row<T>(row), *c = work.c.row<T>(row);
+      T* out = const_cast<T*>(work.result.row<T>(row));
+      const T* end = out + work.lanes;
       const auto advance = [&]() __attribute__((always_inline)) {
-        put(out, function(get(a), get(b), get(c)));
+        for (int n = 0; n < WIDTH; n += WIDTH / VECTORS)
+          put(out + n, function(get(a + n), get(b + n), get(c + n)));
         a += work.a.step, b += work.b.step, c += work.c.step, out += WIDTH;
       };
-      for (; out < end && lines.next < lines.end; advance()) lines.ask();
+      for (; out < end && (IsLong || lines.next < lines.end); advance())
+        lines.ask_for_vectors(VECTORS);
+      if constexpr (!IsLong) {
 #pragma GCC unroll 4
-      while (out < end) advance();
+        while (out < end) advance();
+      }
     }
     registers[number_of(in->result)] = work.result;
     return stores;
   }
 
-  // Stops at the last real lane, since dividing the padding could raise a false fault.
-  template <int Arity, class In, class Out, class Function>
-  __attribute__((noinline)) void map_ints(const Instruction& in, Function function) {
+  // A long op stops at the last real lane, since dividing the padding could raise a false fault.
+  template <int Arity, class In, class Out, bool IsLong, class Function>
+  __attribute__((noinline)) void map_scalars(const Instruction& in, Function function) {
     const Work work = work_of<Arity>(in);
     for (int row = 0; row < work.rows; ++row) {
       const In *a = work.a.row<In>(row), *b = work.b.row<In>(row), *c = work.c.row<In>(row);
       Out* out = const_cast<Out*>(work.result.row<Out>(row));
       if (!work.result.step) {
-        const Out value = function(*a, *b, *c);
-        for (int n = 0; n < WIDTH; ++n) out[n] = value;
+        fill(out, WIDTH, function(*a, *b, *c));
         continue;
       }
-      int done = 0;
-      for (; done + WIDTH <= work.lanes; done += WIDTH) {
+      for (int done = 0; done < work.lanes; done += WIDTH) {
+        if constexpr (IsLong) {
+          const int count = least(WIDTH, work.lanes - done);
+#pragma GCC unroll 1
+          for (int n = 0; n < count; ++n)
+            out[done + n] = function(a[n], b[n], c[n]);
+        } else {
 #pragma GCC ivdep
-        for (int n = 0; n < WIDTH; ++n) out[done + n] = function(a[n], b[n], c[n]);
+          for (int n = 0; n < WIDTH; ++n) out[done + n] = function(a[n], b[n], c[n]);
+        }
         a += work.a.step, b += work.b.step, c += work.c.step;
       }
-      for (int n = 0; done + n < work.lanes; ++n) out[done + n] = function(a[n], b[n], c[n]);
     }
     registers[number_of(in.result)] = work.result;
   }
@@ -431,15 +434,21 @@ class Machine {
     return {values, lost};
   }
 
-  template <class Combine>
-  __attribute__((noinline)) int fold(const Instruction* in, Int identity, Combine combine) {
+  // Of integers or doubles.
+  template <class T, class Combine, class = std::enable_if_t<sizeof(T) == 8>>
+  __attribute__((noinline)) int fold(const Instruction* in, T identity, Combine combine) {
     const Register value = source(in->a);
-    Int* totals = totals_of(*in, identity);
-    for (int row = 0; row < rows; ++row)
-      for (int lane = 0; lane < lanes; ++lane) {
-        Int& total = totals[k.mode == MODE_ROW ? row * WIDTH : lane];
-        total = combine(total, value.row<Int>(row)[value.step ? lane : 0]);
+    T* totals = totals_of(*in, identity);
+    for (int row = 0; row < rows; ++row) {
+      if (k.mode == MODE_COLUMN) {
+        fold_words(value.row<T>(row), value.step, lanes, totals, WIDTH, combine);
+        continue;
       }
+      T parts[WIDTH];
+      fill(parts, WIDTH, identity);
+      fold_words(value.row<T>(row), value.step, lanes, parts, 0, combine);
+      fold_words(parts, 0, WIDTH, totals + row * WIDTH, 0, combine);
+    }
     return 0;
   }
 
@@ -483,7 +492,8 @@ class Machine {
       if constexpr (std::is_same_v<T, float>) {
         put(total, across_lanes<WIDTH / 2>(get(total), combine, LANES));
       } else {
-        fill(total, WIDTH, total[0]);  // the fold used just this lane
+        for (int lane = 1; lane < WIDTH; ++lane) total[0] = combine(total[0], total[lane]);
+        fill(total, WIDTH, total[0]);
       }
     }
   }

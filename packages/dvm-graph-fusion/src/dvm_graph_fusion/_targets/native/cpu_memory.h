@@ -22,10 +22,10 @@ DVM_INLINE Real get_widened(const typename Dtype::Stored* from) {
 
 // `to` is a register: its lanes are contiguous.
 template <class Dtype>
-void gather(Grid<const typename Dtype::Stored> from, Grid<typename Dtype::Held> to, int rows,
+__attribute__((noinline)) void gather(Grid<const typename Dtype::Stored> from, Grid<typename Dtype::Held> to, int rows,
             int lanes) {
   int square_rows = 0, square_lanes = 0;
-  if constexpr (std::is_same_v<typename Dtype::Held, float>) {
+  if constexpr (std::is_same_v<typename Dtype::Held, float> && sizeof(*from.data) > 1) {
     if (from.row_stride == 1 && from.lane_stride != 1) {
       square_rows = rows - rows % WIDTH;
       square_lanes = lanes - lanes % WIDTH;
@@ -56,7 +56,7 @@ void gather(Grid<const typename Dtype::Stored> from, Grid<typename Dtype::Held> 
 
 // `from` may be the very memory that `to` is, when a load is stored in place.
 template <class Dtype>
-void scatter(Grid<const typename Dtype::Held> from, Grid<typename Dtype::Stored> to, int rows,
+__attribute__((noinline)) void scatter(Grid<const typename Dtype::Held> from, Grid<typename Dtype::Stored> to, int rows,
              int lanes) {
   for (int row = 0; row < rows; ++row) {
     const auto* source = &from.at(row, 0);
@@ -73,4 +73,45 @@ void scatter(Grid<const typename Dtype::Held> from, Grid<typename Dtype::Stored>
       for (; lane + WIDTH <= lanes; lane += WIDTH) put_float16(target + lane, get(source + lane));
     for (; lane < lanes; ++lane) target[lane] = Dtype::narrow(source[lane]);
   }
+}
+
+// What an index adds to the addresses of a row: one number, unless they vary along it.
+struct Offsets {
+  Int* data;
+  bool vary;
+};
+
+// Returns whether every index is in range.
+template <class T>
+bool read_offsets(const T* __restrict places, Int stride, int count, const Operand& operand,
+                  Int outside, Int* __restrict offsets) {
+  const unsigned long long size = operand.index_size;
+  const Int step = operand.index_stride;
+  Int misses = 0;
+  for (int n = 0; n < count; ++n) {
+    const Int place = places[n * stride];
+    const bool is_inside = static_cast<unsigned long long>(place) < size;
+    offsets[n] = is_inside ? place * step : outside;
+    misses += !is_inside;
+  }
+  return !misses;
+}
+
+template <class Dtype>
+DVM_INLINE void gather_row(const typename Dtype::Stored* from, Int stride, Offsets offsets,
+                           typename Dtype::Held* __restrict to, int lanes) {
+  if (!offsets.vary) return gather<Dtype>({from + offsets.data[0], 0, stride}, {to, 0, 1}, 1, lanes);
+  for (int lane = 0; lane < lanes; ++lane, from += stride) to[lane] = Dtype::widen(from[offsets.data[lane]]);
+}
+
+// It leaves out the lanes whose offsets are negative.
+template <class Dtype>
+DVM_INLINE void scatter_row(Grid<const typename Dtype::Held> from, Offsets offsets,
+                            Grid<typename Dtype::Stored> to, int lanes) {
+  if (!offsets.vary) {
+    if (offsets.data[0] >= 0) scatter<Dtype>(from, {to.data + offsets.data[0], 0, to.lane_stride}, 1, lanes);
+    return;
+  }
+  for (int lane = 0; lane < lanes; ++lane)
+    if (offsets.data[lane] >= 0) (&to.at(0, lane))[offsets.data[lane]] = Dtype::narrow(from.at(0, lane));
 }

@@ -1,24 +1,29 @@
-// The SIMD vector of one build of the CPU machine, with the op table's functions over it.
+// The SIMD vector of one build of the CPU machine, and its conversions.
 // Included inside an anonymous namespace, so that builds for different processors share no code.
 #pragma once
 
 #if defined(__AVX512F__)
 constexpr int WIDTH = 16;
-constexpr const char *SLEEF_NAME = "Sleef_%sf16%s", *MVEC_NAME = "_ZGVeN16v_%sf";
+constexpr const char* MVEC_NAME = "_ZGVeN16v_%sf";
 #elif defined(__AVX2__)
 constexpr int WIDTH = 8;
-constexpr const char *SLEEF_NAME = "Sleef_%sf8%s", *MVEC_NAME = "_ZGVdN8v_%sf";
+constexpr const char* MVEC_NAME = "_ZGVdN8v_%sf";
 #elif defined(__aarch64__)
 constexpr int WIDTH = 4;
-constexpr const char *SLEEF_NAME = "Sleef_%sf4%s", *MVEC_NAME = nullptr;
+constexpr const char* MVEC_NAME = nullptr;
 #else
 constexpr int WIDTH = 4;
-constexpr const char *SLEEF_NAME = "Sleef_%sf4%s", *MVEC_NAME = "_ZGVbN4v_%sf";
+constexpr const char* MVEC_NAME = "_ZGVbN4v_%sf";
 #endif
 
 typedef float Real __attribute__((vector_size(4 * WIDTH)));
 typedef int Whole __attribute__((vector_size(4 * WIDTH)));
 typedef unsigned Bits __attribute__((vector_size(4 * WIDTH)));
+typedef double Doubles __attribute__((vector_size(4 * WIDTH)));  // half as many
+typedef Int Words __attribute__((vector_size(4 * WIDTH)));
+
+template <class V>
+using Lane = std::decay_t<decltype(V{}[0])>;
 
 template <class To, class From>
 DVM_INLINE To bit_cast(From from) {
@@ -28,14 +33,27 @@ DVM_INLINE To bit_cast(From from) {
 }
 
 DVM_INLINE float as_float(unsigned bits) { return bit_cast<float>(bits); }
+DVM_INLINE double as_double(Int bits) { return bit_cast<double>(bits); }
+DVM_INLINE unsigned bits_of(float value) { return bit_cast<unsigned>(value); }
+DVM_INLINE Int bits_of(double value) { return bit_cast<Int>(value); }
 DVM_INLINE Real splat(float value) { return value - Real{}; }
 DVM_INLINE void put(float* to, Real value) { __builtin_memcpy(to, &value, sizeof value); }
+DVM_INLINE void put(double* to, Doubles value) { __builtin_memcpy(to, &value, sizeof value); }
+
+DVM_INLINE Doubles get(const double* from) {
+  Doubles value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
 
 DVM_INLINE Real get(const float* from) {
   Real value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
+
+template <class T>
+using Vector = decltype(get(static_cast<const T*>(nullptr)));
 
 DVM_INLINE Whole lane_numbers() {
   static constexpr int NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -44,93 +62,15 @@ DVM_INLINE Whole lane_numbers() {
   return numbers;
 }
 
-template <class Function>
-DVM_INLINE Real each_lane(Function function, Real a, Real b = Real{}) {
-  float left[WIDTH], right[WIDTH];
+template <class V, class Function>
+DVM_INLINE V each_lane(Function function, V a, V b = V{}) {
+  constexpr int COUNT = sizeof(V) / sizeof(Lane<V>);
+  Lane<V> left[COUNT], right[COUNT];
   put(left, a);
   put(right, b);
-  for (int lane = 0; lane < WIDTH; ++lane) left[lane] = function(left[lane], right[lane]);
+  for (int lane = 0; lane < COUNT; ++lane) left[lane] = function(left[lane], right[lane]);
   return get(left);
 }
-
-// These start as the C library's scalar functions, and link_math() swaps in vector ones.
-#define DVM_UNARY_MATH(X) \
-  X(exp)                  \
-  X(expm1)                \
-  X(log)                  \
-  X(log1p)                \
-  X(sin)                  \
-  X(cos)                  \
-  X(tanh)                 \
-  X(erf)
-#define X(name)                                                                 \
-  Real (*v_##name)(Real) = [](Real a) {                                         \
-    return each_lane([](float x, float) { return __builtin_##name##f(x); }, a); \
-  };
-DVM_UNARY_MATH(X)
-#undef X
-
-Real (*vector_pow)(Real, Real) = [](Real a, Real b) {
-  return each_lane([](float x, float y) { return __builtin_powf(x, y); }, a, b);
-};
-DVM_INLINE Real v_pow(Real a, Real b) { return vector_pow(a, b); }
-
-// SLEEF's fmod is undefined for large quotients.
-DVM_INLINE Real v_fmod(Real a, Real b) {
-  return each_lane([](float x, float y) { return __builtin_fmodf(x, y); }, a, b);
-}
-
-template <class Function>
-void link_function(Function& function, void* library, const char* pattern, const char* name) {
-  if (!library || !pattern) return;
-  char symbol[64];
-  snprintf(symbol, sizeof symbol, pattern, name, "_u10");
-  if (void* found = dlsym(library, symbol)) function = reinterpret_cast<Function>(found);
-}
-
-void link_math(void* libtorch, void* libmvec) {
-#define X(name) link_function(v_##name, libtorch, SLEEF_NAME, #name);
-  DVM_UNARY_MATH(X)
-#undef X
-  link_function(vector_pow, libtorch, SLEEF_NAME, "pow");
-  // glibc's are three to five times as fast. Its exp is not: it leaves SIMD for masked scores.
-  link_function(v_tanh, libmvec, MVEC_NAME, "tanh");
-  link_function(v_erf, libmvec, MVEC_NAME, "erf");
-}
-
-#define X(name, builtin)                                                        \
-  DVM_INLINE Real v_##name(Real a) {                                            \
-    return each_lane([](float x, float) { return __builtin_##builtin(x); }, a); \
-  }
-X(sqrt, sqrtf)
-X(floor, floorf)
-X(ceil, ceilf)
-X(trunc, truncf)
-X(round, nearbyintf)
-#undef X
-
-DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
-DVM_INLINE Real v_rsqrt(Real a) { return 1.0f / v_sqrt(a); }
-DVM_INLINE Real v_quick_reciprocal(Real a) { return 1.0f / a; }
-
-template <class T>
-DVM_INLINE T v_maximum(T a, T b) {
-  return a != a ? a : a > b ? a : b;
-}
-template <class T>
-DVM_INLINE T v_minimum(T a, T b) {
-  return a != a ? a : a < b ? a : b;
-}
-
-// Magnitudes are in the order of their bits, with NaN last.
-DVM_INLINE Real v_max_abs(Real a, Real b) {
-  const Whole left = Whole(v_abs(a)), right = Whole(v_abs(b));
-  return Real(left > right ? left : right);
-}
-
-// Out of range, C++ leaves these undefined. Eager gives what x86 does: the least integer.
-DVM_INLINE Int v_to_int32(float a) { return __builtin_fabsf(a) < 0x1p31f ? int(a) : INT32_MIN; }
-DVM_INLINE Int v_to_int64(float a) { return __builtin_fabsf(a) < 0x1p63f ? Int(a) : INT64_MIN; }
 
 // To nearest even; the result is in the high half.
 template <class Float, class Unsigned>
@@ -184,6 +124,16 @@ DVM_INLINE void put_float16(unsigned short* to, Real value) {
 #endif
 }
 
+// Out of range, C++ leaves these undefined. Eager gives what x86 does: the least integer.
+template <class T>
+DVM_INLINE Int v_to_int32(T a) {
+  return std::abs(a) < T(0x1p31) ? int(a) : INT32_MIN;
+}
+template <class T>
+DVM_INLINE Int v_to_int64(T a) {
+  return std::abs(a) < T(0x1p63) ? Int(a) : INT64_MIN;
+}
+
 #include "dtypes.h"
 
 template <int Kind>
@@ -200,16 +150,16 @@ DVM_INLINE Real v_round(Real a) {
 constexpr std::make_integer_sequence<int, WIDTH> LANES;
 
 // Joins all lanes, the farthest apart first, and gives every lane the result.
-template <int Distance, class Combine, int... Lane>
-DVM_INLINE Real across_lanes(Real a, Combine combine, std::integer_sequence<int, Lane...>) {
-  a = combine(a, Real{a[Lane ^ Distance]...});
+template <int Distance, class Combine, int... N>
+DVM_INLINE Real across_lanes(Real a, Combine combine, std::integer_sequence<int, N...>) {
+  a = combine(a, Real{a[N ^ Distance]...});
   if constexpr (Distance > 1) return across_lanes<Distance / 2>(a, combine, LANES);
   return splat(a[0]);
 }
 
 // Transposes WIDTH vectors: each round interleaves the first half of them with the second.
-template <int... Lane>
-DVM_INLINE void transpose(Real (&rows)[WIDTH], std::integer_sequence<int, Lane...>) {
+template <int... N>
+DVM_INLINE void transpose(Real (&rows)[WIDTH], std::integer_sequence<int, N...>) {
 #pragma GCC unroll 4
   for (int round = 1; round < WIDTH; round *= 2) {
     Real mixed[WIDTH];
@@ -217,13 +167,13 @@ DVM_INLINE void transpose(Real (&rows)[WIDTH], std::integer_sequence<int, Lane..
     for (int row = 0; row < WIDTH / 2; ++row) {
       const Real a = rows[row], b = rows[row + WIDTH / 2];
 #ifdef __clang__
-      mixed[2 * row] = __builtin_shufflevector(a, b, (Lane / 2 + Lane % 2 * WIDTH)...);
+      mixed[2 * row] = __builtin_shufflevector(a, b, (N / 2 + N % 2 * WIDTH)...);
       mixed[2 * row + 1] =
-          __builtin_shufflevector(a, b, ((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...);
+          __builtin_shufflevector(a, b, ((N + WIDTH) / 2 + N % 2 * WIDTH)...);
 #else
-      mixed[2 * row] = __builtin_shuffle(a, b, Bits{(Lane / 2 + Lane % 2 * WIDTH)...});
+      mixed[2 * row] = __builtin_shuffle(a, b, Bits{(N / 2 + N % 2 * WIDTH)...});
       mixed[2 * row + 1] =
-          __builtin_shuffle(a, b, Bits{((Lane + WIDTH) / 2 + Lane % 2 * WIDTH)...});
+          __builtin_shuffle(a, b, Bits{((N + WIDTH) / 2 + N % 2 * WIDTH)...});
 #endif
     }
 #pragma GCC unroll 16

@@ -4,9 +4,10 @@
 #define PLACE ((argument >> PLACE_SHIFT) * NARROW_PLANE)
 #define IS_STORING !(argument & IS_ONCE && threadIdx.y)
 
-#define X(NAME) \
+#define X(NAME, ...) \
   ON(FETCH_##NAME) map<KIND_##NAME>(argument, [](float, float b) { return b; });
 DVM_FLOAT_DTYPES(X)
+DVM_READINGS(X)
 X(NARROW)
 X(CONSTANT)
 #undef X
@@ -61,7 +62,7 @@ ON(NARROW_OP) {
     result = apply_to_words(argument, single(one >> 16), single(two & 0xffff), single(two >> 16));
 }
 
-ON(INT_OP) {
+ON(WORD_OP) {
   const unsigned one = next_word(), two = next_word(), result = one & 0xffff;
   FOR_EACH_ROLLED(e, E)
     if (lanes().has(e))
@@ -115,7 +116,7 @@ ON(INDEXED_STORE) {
   }
 }
 
-ON(INT_STORE) {
+ON(WORD_STORE) {
   const int size = item_size(OPERAND.kind);
   char* address = address_of(OPERAND, size);
   FOR_EACH_ROLLED(e, E)

@@ -113,13 +113,14 @@ struct Machine : Cursor {
     total = combine(is_first_round() ? identity : total, part);
   }
 
-  template <class Combine>
-  DVM_MEMBER void fold(unsigned place, unsigned source, Int identity, Combine combine) {
+  // Of integers or doubles.
+  template <class T, class Combine>
+  DVM_MEMBER void fold(unsigned place, unsigned source, T identity, Combine combine) {
     const bool by_row = k.mode == MODE_ROW;
     FOR_EACH_ROLLED(e, E) {
-      Int& total = as<Int>(by_row ? (char*)(narrows + place) : byte_of(planes + place, 8 * e));
-      const Int before = is_first_round() && !(by_row && e) ? identity : total;
-      total = lanes().has(e) ? combine(before, word(source, e)) : before;
+      T& total = as<T>(by_row ? (char*)(narrows + place) : byte_of(planes + place, 8 * e));
+      const T before = is_first_round() && !(by_row && e) ? identity : total;
+      total = lanes().has(e) ? combine(before, from_word<T>(word(source, e))) : before;
     }
   }
 

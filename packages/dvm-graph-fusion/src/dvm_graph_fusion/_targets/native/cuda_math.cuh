@@ -2,7 +2,8 @@
 #pragma once
 #include "bytecode.h"
 
-using Real = float;
+template <class V>
+using Lane = V;
 
 #define DVM_MEMBER __device__ __forceinline__
 #define FOR_EACH(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
@@ -25,22 +26,33 @@ constexpr bool DVM_WHOLE_TILES = false, DVM_WHOLE_RUNS = false;
 
 DVM_INLINE float as_float(unsigned bits) { return __uint_as_float(bits); }
 
-#define X(name, function) \
-  DVM_INLINE float v_##name(float a) { return function(a); }
-X(exp, expf)
-X(log, logf)
-X(tanh, tanhf)
-X(rsqrt, rsqrtf)
-X(sqrt, sqrtf)
-X(floor, floorf)
-X(ceil, ceilf)
-X(trunc, truncf)
-X(round, rintf)
-X(abs, fabsf)
-X(sin, sinf)
-X(cos, cosf)
-X(log1p, log1pf)
+DVM_INLINE double as_double(Int bits) { return __longlong_as_double(bits); }
+DVM_INLINE unsigned bits_of(float value) { return __float_as_uint(value); }
+DVM_INLINE Int bits_of(double value) { return __double_as_longlong(value); }
+
+#define X(name)                                                \
+  DVM_INLINE float v_##name(float a) { return name##f(a); }    \
+  DVM_INLINE double v_##name(double a) { return name(a); }
+// clang-format off
+X(exp) X(exp2) X(log) X(log2) X(log10) X(log1p) X(erfc) X(rsqrt) X(sqrt) X(floor) X(ceil) X(trunc)
+X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh)
+// clang-format on
 #undef X
+
+#define X(name)                                                              \
+  DVM_INLINE float v_##name(float a, float b) { return name##f(a, b); }      \
+  DVM_INLINE double v_##name(double a, double b) { return name(a, b); }
+X(pow)
+X(atan2)
+X(copysign)
+#undef X
+
+DVM_INLINE float v_round(float a) { return rintf(a); }
+DVM_INLINE double v_round(double a) { return rint(a); }
+DVM_INLINE float v_abs(float a) { return fabsf(a); }
+DVM_INLINE double v_abs(double a) { return fabs(a); }
+DVM_INLINE double v_erf(double a) { return erf(a); }
+DVM_INLINE double v_expm1(double a) { return expm1(a); }
 
 // The coefficients are from the highest power down.
 template <class... Rest>
@@ -67,10 +79,11 @@ DVM_INLINE float v_expm1(float a) {
   return fabsf(a) < 1.0f ? copysignf(fmaf(series * a, a, a), a) : expf(a) - 1.0f;
 }
 
-DVM_INLINE float v_pow(float a, float b) { return powf(a, b); }
 __device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
+__device__ __noinline__ double v_fmod(double a, double b) { return fmod(a, b); }
 
 DVM_INLINE float v_quick_reciprocal(float a) { return __fdividef(1.0f, a); }
+DVM_INLINE double v_quick_reciprocal(double a) { return 1.0 / a; }
 
 #if __CUDA_ARCH__ >= 800
 #define X(name, instruction, function)                          \
@@ -86,10 +99,14 @@ X(maximum, "max", fmaxf)
 X(minimum, "min", fminf)
 #undef X
 
+DVM_INLINE double v_maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
+DVM_INLINE double v_minimum(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
 DVM_INLINE float v_max_abs(float a, float b) { return v_maximum(fabsf(a), fabsf(b)); }
 
-DVM_INLINE Int v_to_int32(float a) { return int(a); }
-DVM_INLINE Int v_to_int64(float a) { return Int(a); }
+template <class T>
+DVM_INLINE Int v_to_int32(T a) { return int(a); }
+template <class T>
+DVM_INLINE Int v_to_int64(T a) { return Int(a); }
 
 // 16-bit values travel in pairs, the first in the low half.
 DVM_INLINE unsigned pack_bfloat16(float low, float high) {
@@ -134,10 +151,21 @@ DVM_INLINE float v_round(float a) {
   else return wrap<Kind>(a);
 }
 
+// A byte in the last place of 2^23 is a float already, which spares the slow conversion unit.
+template <int Shift, int Bits, unsigned Sign>
+DVM_INLINE float read_field(unsigned word, int n) {
+  const unsigned fields = (word >> Shift & ((1u << Bits) - 1) * 0x1010101u) ^ Sign * 0x1010101u;
+  return as_float(__byte_perm(fields, 0x4b000000u, 0x7650 + n)) - (0x1p23f + Sign);
+}
+
 // The nth element in four bytes of a tensor.
 template <int Kind>
 DVM_INLINE float unpack(unsigned word, int n) {
   using Stored = typename Dtype<Kind>::Stored;
+#define X(NAME, ...) \
+  if constexpr (Kind == KIND_##NAME) return read_field<__VA_ARGS__>(word, n);
+  DVM_READINGS(X)
+#undef X
   if constexpr (Kind == KIND_FLOAT32) return as_float(word);
   else if constexpr (Kind == KIND_BFLOAT16) return as_float(n ? word & 0xffff0000u : word << 16);
   else return Dtype<Kind>::widen(Stored(word >> n * 8 * sizeof(Stored)));
@@ -167,19 +195,15 @@ DVM_INLINE Int index_out_of_bounds() { return __trap(), 0; }
 
 #include "functions.h"
 
-DVM_INLINE Int to_word(float value) { return __float_as_uint(value); }
-DVM_INLINE Int to_word(Int value) { return value; }
-
-// Any elementwise op, on one element. Narrow values and all integers go through here.
+// Any elementwise op, on one element. Narrow values integers and doubles go through here.
 DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {
   switch (opcode) {
-#define X(OPCODE, arity, In, Out, expression)                                               \
+#define X(OPCODE, arity, In, Out, expression, is_long)                                               \
   case OPCODE: {                                                                            \
     const In a = from_word<In>(first), b = from_word<In>(second), c = from_word<In>(third); \
     return to_word(Out(expression));                                                        \
   }
-    DVM_FLOAT_OPS(X)
-    DVM_INT_OPS(X)
+    DVM_OPS(X)
 #undef X
   }
   not_in_table();
@@ -192,7 +216,7 @@ DVM_INLINE Int read_word(const char* from, int kind) {
 }
 
 DVM_INLINE void write_word(char* to, int kind, Int word) {
-  with_dtype(kind, [&](auto dtype) {
+  with_stored_dtype(kind, [&](auto dtype) {
     using Row = decltype(dtype);
     *reinterpret_cast<typename Row::Stored*>(to) = Row::narrow(from_word<typename Row::Held>(word));
   });

@@ -146,7 +146,9 @@ struct Indexed {
   int index_kind, index_size;
 
   DVM_MEMBER char* at(int lane) const {
-    const Int index = read_word(first_index + lane * index_lane_bytes, index_kind);
+    const char* place = first_index + lane * index_lane_bytes;
+    const Int index = index_kind == KIND_INT32 ? *reinterpret_cast<const int*>(place)
+                                               : *reinterpret_cast<const Int*>(place);
     return first + lane * lane_bytes + v_checked_index(index, index_size) * index_bytes;
   }
 };

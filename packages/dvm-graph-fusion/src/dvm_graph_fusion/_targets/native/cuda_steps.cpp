@@ -14,9 +14,10 @@ namespace {
 }
 
 Handler fetch_handler(Kind kind) {
-#define X(NAME) \
+#define X(NAME, ...) \
   if (kind == KIND_##NAME) return FETCH_##NAME;
   DVM_FLOAT_DTYPES(X)
+  DVM_READINGS(X)
   X(NARROW)
   X(CONSTANT)
 #undef X
@@ -126,14 +127,14 @@ class Decoder {
       return step(INDEXED_STORE, argument | in.a << PLACE_SHIFT);
     }
     if (type_of(operand.kind) != TYPE_FLOAT32)
-      return step(INT_STORE, argument | in.a << PLACE_SHIFT);
+      return step(WORD_STORE, argument | in.a << PLACE_SHIFT);
     fetch(in.a);
     step(store_handler(operand.kind), argument | (moves_in_runs(operand) ? IN_RUNS : 0));
   }
 
   void elementwise(const Instruction& in) {
-    if (in.flags & (FLAG_NARROW | FLAG_INTS)) {
-      step(in.flags & FLAG_NARROW ? NARROW_OP : INT_OP, in.opcode);
+    if (in.flags & (FLAG_NARROW | FLAG_WORDS)) {
+      step(in.flags & FLAG_NARROW ? NARROW_OP : WORD_OP, in.opcode);
       word(in.result | unsigned(in.a) << 16);
       return word(in.b | unsigned(in.c) << 16);
     }
@@ -170,8 +171,7 @@ class Decoder {
         DVM_REDUCTIONS(X)
 #undef X
 #define X(OPCODE, ...) case OPCODE:
-        DVM_FLOAT_OPS(X)
-        DVM_INT_OPS(X)
+        DVM_OPS(X)
 #undef X
         return elementwise(in);
     }
@@ -242,7 +242,7 @@ std::string specialization(const CudaKernel& k, int step_count) {
     const std::string operand = "operands[" + std::to_string(n) + "].";
     fix(operand + "kind", k.operands[n].kind);
     fix(operand + "index", k.operands[n].index);
-    if (k.operands[n].lane_stride <= 1) fix(operand + "lane_stride", k.operands[n].lane_stride);
+    if (std::abs(k.operands[n].lane_stride) <= 1) fix(operand + "lane_stride", k.operands[n].lane_stride);
   }
 
   const bool whole_rows = (k.mode == MODE_COLUMN ? k.loops : k.rows) % k.tile_rows == 0;

@@ -10,7 +10,7 @@ constexpr int MAX_STEPS = 512;
 constexpr int PLANE = 32 * 16, NARROW_PLANE = 32 * 8, SPREAD_PLANES = 2;
 constexpr unsigned IS_SPREAD = 1 << 23;
 
-// What a step can do. Ops that are rare, narrow or on integers share a handler for each sort.
+// What a step can do. Ops that are rare, narrow or on eight-byte words share a handler for each sort.
 // clang-format off
 enum Handler {
 #define X(NAME, ...) APPLY_##NAME,
@@ -21,6 +21,9 @@ enum Handler {
 #undef X
 #define X(NAME) FETCH_##NAME, STORE_##NAME,
   DVM_FLOAT_DTYPES(X)
+#undef X
+#define X(NAME, ...) FETCH_##NAME,
+  DVM_READINGS(X)
 #undef X
 #define X(FOLD, FINISH, ...) DO_##FOLD, DO_##FINISH,
   DVM_REDUCTIONS(X)
@@ -36,10 +39,10 @@ enum Handler {
   STOP,
   RARE_OP,
   NARROW_OP,
-  INT_OP,
+  WORD_OP,
   NARROW_LOAD,
   NARROW_STORE,
-  INT_STORE,
+  WORD_STORE,
   POSITION_LOAD,
   STRIDED_LOAD,
   INDEXED_LOAD,
@@ -58,7 +61,7 @@ static_assert(HANDLER_COUNT <= 256, "a handler's number must fit a step's low by
 
 DVM_INLINE constexpr int words_in(unsigned step) {
   const int handler = step & 255;
-  if (handler == NARROW_OP || handler == INT_OP || handler == RARE_OP) return 3;
+  if (handler == NARROW_OP || handler == WORD_OP || handler == RARE_OP) return 3;
 #define X(NAME, arity, ...) \
   if (handler == APPLY_##NAME) return arity > 2 ? 2 : 1;
   DVM_COMMON_OPS(X)

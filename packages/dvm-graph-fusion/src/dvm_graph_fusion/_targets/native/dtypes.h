@@ -1,5 +1,7 @@
-// The dtype table as types. The includer defines as_float() and the conversions that rows name.
+// The dtype table as types. The includer defines as_float(), as_double(), bits_of() and the 16-bit
+// conversions.
 #pragma once
+#include "float8.h"
 
 template <int Kind>
 struct Dtype;
@@ -39,9 +41,27 @@ DVM_INLINE auto with_dtype(int dtype, Function function) {
   not_in_table();
 }
 
+template <class Function>
+DVM_INLINE void with_stored_dtype(int dtype, Function function) {
+  switch (dtype) {
+#define X(NAME, ...) \
+  case KIND_##NAME: \
+    if constexpr (!is_reading(KIND_##NAME)) return function(Dtype<KIND_##NAME>{}); \
+    break;
+    DVM_DTYPES(X)
+#undef X
+  }
+  not_in_table();
+}
+
 // A value of any register type in eight bytes. A float is in the low half.
 template <class T>
 DVM_INLINE T from_word(Int word) {
   if constexpr (TypeOf<T>::value == TYPE_FLOAT32) return as_float(unsigned(word));
+  else if constexpr (TypeOf<T>::value == TYPE_FLOAT64) return as_double(word);
   else return word;
 }
+
+DVM_INLINE Int to_word(float value) { return bits_of(value); }
+DVM_INLINE Int to_word(double value) { return bits_of(value); }
+DVM_INLINE Int to_word(Int value) { return value; }

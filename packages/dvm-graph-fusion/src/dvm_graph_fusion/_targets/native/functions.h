@@ -1,55 +1,69 @@
-// The v_ functions of the op table that both machines share. The includer defines Real (a float or
-// a SIMD vector), the library functions over it, division_by_zero() and index_out_of_bounds().
+// The v_ functions of the op table that both machines share. V is a float or a double, or a SIMD
+// vector of them. The includer defines the library functions over it, Lane<V> for its element,
+// division_by_zero() and index_out_of_bounds().
 #pragma once
 
-DVM_INLINE Real v_sigmoid(Real a) { return v_quick_reciprocal(1.0f + v_exp(-a)); }
-DVM_INLINE Real v_silu(Real a) { return a * v_sigmoid(a); }
+template <class V>
+DVM_INLINE V v_sigmoid(V a) { return v_quick_reciprocal(1.0f + v_exp(-a)); }
+template <class V>
+DVM_INLINE V v_silu(V a) { return a * v_sigmoid(a); }
 
-DVM_INLINE Real v_silu_slope(Real a) {
-  const Real sigmoid = v_sigmoid(a);
+template <class V>
+DVM_INLINE V v_silu_slope(V a) {
+  const V sigmoid = v_sigmoid(a);
   return sigmoid * (1.0f + a * (1.0f - sigmoid));
 }
 
-constexpr float SQRT_HALF = 0.70710678118654752f;
-constexpr float SQRT_2_OVER_PI = 0.79788456080286536f;
-constexpr float GELU_CUBIC = 0.044715f;
+constexpr double SQRT_HALF = 0.70710678118654752;
+constexpr double SQRT_2_OVER_PI = 0.79788456080286536;
+constexpr double GELU_CUBIC = 0.044715;
 
-DVM_INLINE Real normal_cdf(Real a) { return 0.5f * (1.0f + v_erf(a * SQRT_HALF)); }
-DVM_INLINE Real v_gelu(Real a) { return a * normal_cdf(a); }
+template <class V>
+DVM_INLINE V normal_cdf(V a) { return 0.5f * (1.0f + v_erf(a * Lane<V>(SQRT_HALF))); }
+template <class V>
+DVM_INLINE V v_gelu(V a) { return a * normal_cdf(a); }
 
-DVM_INLINE Real v_gelu_slope(Real a) {
-  return normal_cdf(a) + a * (v_exp(-0.5f * a * a) * (0.5f * SQRT_2_OVER_PI));
+template <class V>
+DVM_INLINE V v_gelu_slope(V a) {
+  return normal_cdf(a) + a * (v_exp(-0.5f * a * a) * (0.5f * Lane<V>(SQRT_2_OVER_PI)));
 }
 
-DVM_INLINE Real gelu_inner(Real a) {
-  return v_tanh(SQRT_2_OVER_PI * (a + GELU_CUBIC * (a * a * a)));
+template <class V>
+DVM_INLINE V gelu_inner(V a) {
+  return v_tanh(Lane<V>(SQRT_2_OVER_PI) * (a + Lane<V>(GELU_CUBIC) * (a * a * a)));
 }
-DVM_INLINE Real v_gelu_tanh(Real a) { return 0.5f * a * (1.0f + gelu_inner(a)); }
+template <class V>
+DVM_INLINE V v_gelu_tanh(V a) { return 0.5f * a * (1.0f + gelu_inner(a)); }
 
-DVM_INLINE Real v_gelu_tanh_slope(Real a) {
-  const Real inner = gelu_inner(a);
-  const Real inner_slope = SQRT_2_OVER_PI * (1.0f + 3.0f * GELU_CUBIC * (a * a));
+template <class V>
+DVM_INLINE V v_gelu_tanh_slope(V a) {
+  const V inner = gelu_inner(a);
+  const V inner_slope = Lane<V>(SQRT_2_OVER_PI) * (1.0f + 3.0f * Lane<V>(GELU_CUBIC) * (a * a));
   return 0.5f * (1.0f + inner) + 0.5f * a * (1.0f - inner * inner) * inner_slope;
 }
 
-DVM_INLINE Real v_corrected_squares(Real squares, Real excess, float cancelled) {
+template <class V>
+DVM_INLINE V v_corrected_squares(V squares, V excess, float cancelled) {
   excess = excess > 0x1p127f ? 0x1p127f : excess;
   return squares - excess <= excess * cancelled ? 0.0f : squares - excess;
 }
 
-DVM_INLINE Real v_trunc_div(Real a, Real b) { return v_trunc(a / b); }
+template <class V>
+DVM_INLINE V v_trunc_div(V a, V b) { return v_trunc(a / b); }
 
 // Python's % and //. Going through fmod keeps them right where a / b rounds up to a whole number.
-DVM_INLINE Real v_remainder(Real a, Real b) {
-  const Real rest = v_fmod(a, b);
+template <class V>
+DVM_INLINE V v_remainder(V a, V b) {
+  const V rest = v_fmod(a, b);
   return (rest != 0.0f) & ((b < 0.0f) != (rest < 0.0f)) ? rest + b : rest;
 }
 
-DVM_INLINE Real v_floor_div(Real a, Real b) {
-  const Real rest = v_fmod(a, b), plain = a / b;
-  Real quotient = (a - rest) / b;
+template <class V>
+DVM_INLINE V v_floor_div(V a, V b) {
+  const V rest = v_fmod(a, b), plain = a / b;
+  V quotient = (a - rest) / b;
   quotient = (rest != 0.0f) & ((b < 0.0f) != (rest < 0.0f)) ? quotient - 1.0f : quotient;
-  Real whole = v_floor(quotient);
+  V whole = v_floor(quotient);
   whole = quotient - whole > 0.5f ? whole + 1.0f : whole;
   return b == 0.0f ? plain : quotient == 0.0f ? plain * 0.0f : whole;
 }
@@ -67,6 +81,8 @@ DVM_INLINE Int v_floor_div(Int a, Int b) {
 }
 
 DVM_INLINE Int v_remainder(Int a, Int b) { return a - wrapping_mul(v_floor_div(a, b), b); }
+
+DVM_INLINE Int v_fmod(Int a, Int b) { return a - wrapping_mul(v_trunc_div(a, b), b); }
 
 DVM_INLINE Int v_pow(Int a, Int b) {
   if (b < 0) return a == 1 ? 1 : a == -1 ? (b & 1 ? -1 : 1) : 0;

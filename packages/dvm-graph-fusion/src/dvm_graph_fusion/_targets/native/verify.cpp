@@ -9,6 +9,7 @@ namespace {
 
 constexpr Int MAX_COUNT = (Int(1) << 31) - 1;
 constexpr int MAX_REGISTERS = 1024;
+constexpr Int MAX_PRODUCT = (Int(1) << 58) - 1;
 constexpr Int MAX_TILE = 1 << 20;
 
 void require(bool condition, const char* problem) {
@@ -21,7 +22,7 @@ Int ceil_div(Int a, Int b) { return (a - 1) / b + 1; }
 
 Int times(Int a, Int b) {
   Int product;
-  require(!__builtin_mul_overflow(a, b, &product) && product < Int(1) << 58, "a size overflows");
+  require(!__builtin_mul_overflow(a, b, &product) && within(product, -MAX_PRODUCT, MAX_PRODUCT), "a size overflows");
   return product;
 }
 
@@ -77,24 +78,24 @@ void check_operands(const Kernel& k, const std::vector<Int>& extents) {
   for (int n = 0; n < k.operand_count; ++n) {
     const Operand& operand = k.operands[n];
     require(is_dtype(operand.kind) || operand.kind == KIND_POSITION, "unknown dtype");
-    Int last = 0;
+    require(within(operand.address, 0, MAX_PRODUCT), "a bad offset");
+    Int first = operand.address, last = first;
     const auto reach = [&](Int size, Int stride) {
-      require(stride >= 0, "a negative stride or offset");
       times(size, stride);
-      last += (size - 1) * stride;
+      (stride < 0 ? first : last) += (size - 1) * stride;
     };
-    reach(2, operand.address);
     reach(k.lanes, operand.lane_stride);
     reach(k.splits, operand.split_stride);
     for (int axis = 0; axis < k.rank; ++axis) reach(k.sizes[axis], operand.strides[axis]);
     if (operand.index) {
       require(operand.index < k.operand_count && operand.kind != KIND_POSITION, "no such index");
       const Operand& index = k.operands[operand.index];
-      require(is_dtype(index.kind) && type_of(index.kind) == TYPE_INT64 && !index.index &&
-                  operand.index_size >= 1,
+      require((index.kind == KIND_INT32 || index.kind == KIND_INT64) && !index.index &&
+                  operand.index_size >= 1 && operand.index_stride >= 0,
               "a bad index");
       reach(operand.index_size, operand.index_stride);
     }
+    require(first >= 0, "an operand is out of bounds");
     if (operand.kind == KIND_POSITION) continue;
     require(within(operand.buffer, 0, Int(extents.size()) - 1), "unknown buffer");
     require(last < extents[operand.buffer] / item_size(operand.kind),
@@ -216,7 +217,7 @@ class CodeChecker {
       }
       case OP_STORE: {
         const Operand& operand = operand_of(in);
-        require(operand.kind != KIND_POSITION, "a store to no buffer");
+        require(operand.kind != KIND_POSITION && !is_reading(operand.kind), "a store to no buffer");
         require(!operand.index || k.mode == MODE_ELEMENTWISE, "a scatter in a reduction");
         read(in, in.a, type_of(operand.kind), is_wide && type_of(operand.kind) == FLOAT);
         if (is_wide && type_of(operand.kind) == FLOAT) accumulator = {FLOAT, false, at};
@@ -251,10 +252,9 @@ class CodeChecker {
   }
         DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression) \
+#define X(OPCODE, arity, In, Out, ...) \
   case OPCODE: return check_elementwise(at, arity, TypeOf<In>::value, TypeOf<Out>::value);
-        DVM_FLOAT_OPS(X)
-        DVM_INT_OPS(X)
+        DVM_OPS(X)
 #undef X
       default: require(false, "unknown opcode");
     }
@@ -263,7 +263,7 @@ class CodeChecker {
   void check_elementwise(int at, int arity, Type input, Type output) {
     const Instruction& in = k.code[at];
     const bool accumulates = input == FLOAT && output == FLOAT && !(in.flags & FLAG_NARROW);
-    require(bool(in.flags & FLAG_INTS) == (input != FLOAT || output != FLOAT), "a wrong type flag");
+    require(bool(in.flags & FLAG_WORDS) == (input != FLOAT || output != FLOAT), "a wrong type flag");
     const unsigned sources[] = {in.a, in.b, in.c};
     for (int n = 0; n < 3; ++n) {
       if (n < arity) read(in, sources[n], input, accumulates && (n == 0 || sources[n] == in.a));

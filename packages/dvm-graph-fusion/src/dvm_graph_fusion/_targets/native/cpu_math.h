@@ -1,0 +1,107 @@
+// The op table's functions over the CPU machine's vectors. Included like cpu_vector.h.
+#pragma once
+
+// These start as the C library's scalar functions, and link_math() swaps in vector ones. The second
+// column is SLEEF's accuracy, or empty where its function does not cover the whole range.
+// clang-format off
+#define DVM_UNARY_MATH(X)                                                                    \
+  X(exp, "u10") X(exp2, "u10") X(expm1, "u10") X(erf, "u10") X(erfc, "u15")                  \
+  X(log, "u10") X(log2, "u10") X(log10, "u10") X(log1p, "u10")                               \
+  X(sin, "u10") X(cos, "u10") X(tan, "u10") X(asin, "u10") X(acos, "u10") X(atan, "u10")     \
+  X(sinh, "") X(cosh, "") X(tanh, "u10") X(asinh, "") X(acosh, "") X(atanh, "u10")
+#define DVM_BINARY_MATH(X) X(pow, "u10") X(atan2, "u10")
+// clang-format on
+
+#define X(name, accuracy)                                                                    \
+  template <class V>                                                                         \
+  V (*v_linked_##name)(V) =                                                                  \
+      [](V a) { return each_lane([](auto x, auto) { return std::name(x); }, a); };           \
+  template <class V>                                                                         \
+  DVM_INLINE V v_##name(V a) {                                                               \
+    return v_linked_##name<V>(a);                                                            \
+  }
+DVM_UNARY_MATH(X)
+#undef X
+
+#define X(name, accuracy)                                                                    \
+  template <class V>                                                                         \
+  V (*v_linked_##name)(V, V) =                                                               \
+      [](V a, V b) { return each_lane([](auto x, auto y) { return std::name(x, y); }, a, b); }; \
+  template <class V>                                                                         \
+  DVM_INLINE V v_##name(V a, V b) {                                                          \
+    return v_linked_##name<V>(a, b);                                                         \
+  }
+DVM_BINARY_MATH(X)
+#undef X
+
+template <class Function, class... Parts>
+void link_function(Function& function, void* library, const char* pattern, Parts... parts) {
+  if (!library || !pattern) return;
+  char symbol[64];
+  snprintf(symbol, sizeof symbol, pattern, parts...);
+  if (void* found = dlsym(library, symbol)) function = reinterpret_cast<Function>(found);
+}
+
+void link_math(void* libtorch, void* libmvec) {
+#define X(name, accuracy)                                                                   \
+  link_function(v_linked_##name<Real>, libtorch, "Sleef_%sf%d_%s", #name, WIDTH, accuracy); \
+  link_function(v_linked_##name<Doubles>, libtorch, "Sleef_%sd%d_%s", #name, WIDTH / 2, accuracy);
+  DVM_UNARY_MATH(X)
+  DVM_BINARY_MATH(X)
+#undef X
+  // glibc's are three to five times as fast. Its exp is not: it leaves SIMD for masked scores.
+#define X(name) link_function(v_linked_##name<Real>, libmvec, MVEC_NAME, #name);
+  X(tanh) X(erf) X(sinh) X(cosh) X(asinh) X(acosh)
+#undef X
+}
+
+// SLEEF's fmod is undefined for large quotients.
+template <class V>
+DVM_INLINE V v_fmod(V a, V b) {
+  return each_lane([](auto x, auto y) { return std::fmod(x, y); }, a, b);
+}
+
+#define X(name, builtin)                                                                 \
+  DVM_INLINE Real v_##name(Real a) {                                                     \
+    return each_lane([](float x, float) { return __builtin_##builtin##f(x); }, a);       \
+  }                                                                                      \
+  DVM_INLINE Doubles v_##name(Doubles a) {                                               \
+    return each_lane([](double x, double) { return __builtin_##builtin(x); }, a);        \
+  }
+X(sqrt, sqrt)
+X(floor, floor)
+X(ceil, ceil)
+X(trunc, trunc)
+X(round, nearbyint)
+#undef X
+
+DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
+DVM_INLINE Doubles v_abs(Doubles a) { return Doubles(Words(a) & INT64_MAX); }
+
+template <class V>
+DVM_INLINE V v_copysign(V a, V b) {
+  return V(Bits(v_abs(a)) | (Bits(b) ^ Bits(v_abs(b))));
+}
+template <class V>
+DVM_INLINE V v_rsqrt(V a) {
+  return 1.0f / v_sqrt(a);
+}
+template <class V>
+DVM_INLINE V v_quick_reciprocal(V a) {
+  return 1.0f / a;
+}
+
+template <class T>
+DVM_INLINE T v_maximum(T a, T b) {
+  return a != a ? a : a > b ? a : b;
+}
+template <class T>
+DVM_INLINE T v_minimum(T a, T b) {
+  return a != a ? a : a < b ? a : b;
+}
+
+// Magnitudes are in the order of their bits, with NaN last.
+DVM_INLINE Real v_max_abs(Real a, Real b) {
+  const Whole left = Whole(v_abs(a)), right = Whole(v_abs(b));
+  return Real(left > right ? left : right);
+}

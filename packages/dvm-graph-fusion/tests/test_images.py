@@ -132,9 +132,8 @@ def test_max_pooling_is_fused_with_what_follows(arguments, layout, dtype, machin
 @pytest.mark.parametrize(
     ("pool", "dynamic", "reason"),
     [
-        (lambda x: F.max_pool2d(x, 2, return_indices=True), False, "its indices are used"),
         (lambda x: F.max_pool2d(x, 5), False, "a window of over 9 elements, or wide padding"),
-        (lambda x: F.max_pool2d(x, 2), True, "a dynamic height or width"),
+        (lambda x: F.max_pool2d(x, 3, 2, 1), True, "a dynamic height or width"),
     ],
 )
 def test_other_max_pooling_stays_with_pytorch(pool, dynamic, reason):

@@ -69,6 +69,12 @@ def use_channels_last(graph: Graph, everywhere: bool) -> None:
         node.meta["val"] = _laid_out(node.meta.get("val"), torch.channels_last)
 
 
+def is_channels_last(image: Description) -> bool:
+    """In the example that is being compiled."""
+    strides = [_compat.size_hint(stride) for stride in image.strides]
+    return len(strides) == 4 and strides[1] == 1 and strides[3] != 1
+
+
 def _is_follower(node: Node) -> bool:
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":

@@ -8,6 +8,7 @@ import torch
 
 from ... import _compat, _report
 from ..._frontend.channels_last import use_channels_last
+from ..._frontend.pooling_offsets import use_pooling_offsets
 from ..._frontend.rewrite import fuse_graph
 from ..._options import Options
 from ..._shared.passes import package_digest
@@ -77,6 +78,7 @@ def _prepare_joint_graph(options: Options, graph: torch.fx.Graph) -> None:
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
     _choose_layouts(graph, options)
+    use_pooling_offsets(graph, options.deny)
 
 
 class Backend:

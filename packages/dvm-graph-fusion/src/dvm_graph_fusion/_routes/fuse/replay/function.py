@@ -11,6 +11,7 @@ from .... import _compat
 from ...._frontend import effects
 from ...._frontend.channels_last import use_channels_last
 from ...._frontend.description import Description
+from ...._frontend.pooling_offsets import use_pooling_offsets
 from ...._options import Options
 from ..record.guards import picker
 from .backward import Joint
@@ -24,6 +25,7 @@ class Differentiable:
     def __init__(self, segment: Segment, joint: Joint, options: Options) -> None:
         if options.channels_last is not False and not _writes_to_temporaries(joint):
             use_channels_last(joint.graph, everywhere=bool(options.channels_last))
+        use_pooling_offsets(joint.graph, options.deny)
         is_visible = [node in segment.visible for node in (*segment.inputs, *segment.outputs)]
         halves = split(joint, len(segment.outputs), is_visible)
         self.segment = segment

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ...._frontend.pooling_offsets import as_recorded
 from ..nodes import under_autograd
 from .generators import Generators
 from .segments import Segment
@@ -56,7 +57,9 @@ def by_autograd(
                 torch._C._set_grad_enabled(node in segment.differentiable)
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 value = under_autograd(node)(*args, **kwargs)
-                values[node] = _holding(value, saved[node]) if node in saved else value
+                if node in saved:
+                    value = _holding(value, as_recorded(node, saved[node]))
+                values[node] = value
 
     pairs = zip(segment.outputs, tangents, strict=True)
     given: list[tuple[Any, torch.Tensor]] = []

@@ -32,7 +32,7 @@ NAMES = {
     *shape_op_examples.OPINFO_NAMES,
     *write_op_examples.OPINFO_NAMES,
 }
-OTHER_VARIANTS = ("complex", "nuc", "without_cudnn")
+OTHER_VARIANTS = ("complex", "nuc", "without_cudnn", "bicubic")
 
 # Why a sample may stay with ATen: the start of the reason, or of the op's name.
 # docs/testing.md explains each.

@@ -49,10 +49,12 @@ def test_nothing_moves_across_a_mutation():
 
 def test_a_dead_input_is_reused_and_a_live_one_is_not():
     def function(table, ids):
-        dead, live = (torch.nn.functional.embedding(n, table) for n in (ids, ids.flip(0)))
+        dead, live = (
+            torch.nn.functional.embedding(n, table) for n in (ids, ids.argsort(descending=True))
+        )
         return (live * dead).cumsum(0), live
 
-    left = ["flip", "embedding", "embedding", "cumsum"]
+    left = ["sort", "embedding", "embedding", "cumsum"]
     fused = check(function, sample((9, 4)), torch.arange(6), left=left, deny=["embedding"])
     assert fused.programs[0].donated == (1,)
     assert [a.donor for a in fused.regions[0]._machine.last_plan.allocations] == [1]
@@ -61,7 +63,7 @@ def test_a_dead_input_is_reused_and_a_live_one_is_not():
 def alternating(steps):
     def function(x):
         for _ in range(steps):
-            x = (x + 1).flip(0)
+            x = (x + 1).cumsum(0)
         return x
 
     return function

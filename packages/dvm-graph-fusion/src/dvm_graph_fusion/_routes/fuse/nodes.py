@@ -27,6 +27,7 @@ from torch.fx.node import map_arg
 
 from ..._frontend import effects
 from ..._frontend.rules import RULES
+from ..._frontend.rules.resizing import LINEAR
 
 aten = torch.ops.aten
 
@@ -34,11 +35,18 @@ BATCH_NORM_TRAINING = aten._native_batch_norm_legit_functional.default
 BATCH_NORM_INFERENCE = aten._native_batch_norm_legit_no_training.default
 # Of the ops with a rule, only these can fail for some values. Lowering each node to find that out
 # would slow a recording down, so the rules' tests compare these lists with their programs.
-_FAILING_ON_FLOATS = ("binary_cross_entropy",)
+_FAILING_ON_FLOATS = (
+    "binary_cross_entropy",
+    # These are in range by design, but the machines check their places as they do any index.
+    *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
+    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    *(f"{name}{half}" for name in LINEAR for half in ("", "_backward")),
+)
 _FAILING_ON_INTEGERS = (
     *("nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"),
     *("floor_divide", "remainder", "fmod", "div", "scatter", "scatter_add"),
-    *("embedding", "index_select", "index", "gather", "index_copy", "index_put"),
+    *("embedding", "index_select", "index", "_unsafe_index", "take", "gather"),
+    *("index_copy", "index_put"),
 )
 
 new_memory = itertools.count().__next__

@@ -3,8 +3,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, applied, batch_norm, declined, freeze
+from helpers import Net, applied, assert_matches, batch_norm, declined, freeze
 from torch import nn
+
+import inductor_freezing_patterns as ifp
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -188,3 +190,18 @@ def test_casts_that_change_nothing_go():
 )
 def test_casts_that_matter_stay(function):
     assert freeze(Net(function), torch.randn(4)).after["convert_element_type"] == 2
+
+
+@pytest.mark.parametrize(("rows", "left"), [(slice(-1), 0), (slice(1, None), 1)], ids=str)
+def test_a_fold_passes_the_slice_that_undoes_padding(rows, left):
+    net = Net(lambda m, x: m.a(x)[rows, :] * m.c, a=nn.Linear(6, 4), c=torch.randn(4))
+    assert freeze(net, torch.randn(4, 6)).after["mul"] == left
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_product_whose_rows_inductor_pads(device):
+    net, x = Net(lambda m, x: m.a(x) * 3, a=nn.Linear(8, 8)), torch.randn(3, 8)
+    with ifp.enable(), torch.no_grad():
+        assert_matches(torch.compile(net, options={"force_shape_pad": True})(x), net(x))
+    assert applied("fold_linear") == 1

@@ -66,7 +66,7 @@ def _chain_after(frozen: FrozenGraph, layer: Layer) -> tuple[dict[Node, Step | N
             is_rounded = False
         elif is_rearrangement(user) and (carried := carry_axis(user, axis)) is not None:
             axis = carried
-        else:
+        elif not (node is layer.node and _drops_last_rows(user)):
             break
         node, seen[user] = user, step
         is_rounded = is_rounded or value_of(user).dtype == layer.dtype
@@ -79,6 +79,11 @@ def _chain_after(frozen: FrozenGraph, layer: Layer) -> tuple[dict[Node, Step | N
         if is_rounded and any(as_operation(frozen, user) for user in node.users):
             obstacle = "the layer's output has other users"
     return dict(list(seen.items())[:length]), obstacle
+
+
+def _drops_last_rows(node: Node) -> bool:
+    """As Inductor does after a GPU product whose rows it has padded."""
+    return node.target is aten.slice.Tensor and len(node.args) == 4 and node.args[1:3] == (0, 0)
 
 
 def _scale_and_shift(
@@ -104,8 +109,9 @@ def _float32(vector: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 def _bypass(frozen: FrozenGraph, chain: list[Node], result: Node) -> None:
     """Give the chain's users the folded layer's result, in the shape and dtype that they had."""
     last = chain[-1]
-    for node in filter(is_rearrangement, chain):
-        result = frozen.call(last, node.target, result, *node.args[1:], **node.kwargs)
+    for node in chain:
+        if is_rearrangement(node) or _drops_last_rows(node):
+            result = frozen.call(last, node.target, result, *node.args[1:], **node.kwargs)
     dtype: torch.dtype = value_of(last).dtype
     if dtype != value_of(result).dtype:
         result = frozen.call(last, CASTS[0], result, dtype)

@@ -9,6 +9,7 @@ from helpers import Net, applied, assert_matches, batch_norm, declined
 from torch import nn
 from torch._inductor import config
 from torch._inductor.pattern_matcher import Arg, CallFunction
+from torch.nn.utils import prune
 
 import inductor_freezing_patterns as ifp
 
@@ -76,22 +77,6 @@ def test_optimizer_steps(flavour):
     assert applied("freezing") == 1
 
 
-def test_a_step_that_leaves_no_sign_as_cudas_fused_ones(device):
-    net = model()
-    weight = net.conv.weight
-    unwatched = torch.from_dlpack(weight.detach())
-
-    class Silent(torch.optim.Optimizer):
-        def step(self):
-            unwatched.neg_()
-
-    check, optimizer = Checked(net), Silent([weight], {})
-    for _ in range(2):
-        before = check()
-        optimizer.step()
-        assert not torch.equal(check(), before)
-
-
 def test_a_training_pass_updates_batch_norm():
     net = model()
     check = Checked(net)
@@ -147,14 +132,84 @@ def test_every_way_to_write_is_followed_without_compiling_again():
     assert (applied("freezing"), applied("weight refresh")) == (1, 2 * len(WRITES) + 1)
 
 
-def test_a_write_to_a_list_through_data(device, request):
-    if device == "cuda":
-        reason = "its kernel writes through a read-only pointer; docs/changing-weights.md lists it"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_write_to_a_list_through_data():
+    net, trained = model(), [p.detach() for p in model().parameters()]
+    check = Checked(net)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        before = check()
+        with mode():
+            torch._foreach_lerp_([p.data for p in net.parameters()], trained, 0.25)
+        assert not torch.equal(check(), before)
+    assert (applied("freezing"), applied("weight refresh")) == (1, 2)
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_compiled_function_that_writes_through_data(mode):
     net = model()
     check = Checked(net)
-    torch._foreach_add_([net.conv.weight.data], 1)
+
+    @torch.compile(mode=mode)
+    def decay():
+        torch._foreach_mul_([p.data for p in net.conv.parameters()], 0.5)
+
+    for gradients in (True, False):
+        for _ in range(4):  # The third call replays a CUDA graph.
+            before = check()
+            with torch.set_grad_enabled(gradients):
+                decay()
+            assert not torch.equal(check(), before)
+
+
+def under_inference_mode(net):
+    with torch.inference_mode():
+        net.a.weight.data = net.a.weight.data * 2
+
+
+REPLACEMENTS = {
+    "a number": lambda net: setattr(net.bn, "eps", 1.0),
+    "a buffer": lambda net: setattr(net.bn, "running_var", net.bn.running_var * 2),
+    "tying": lambda net: setattr(net.b, "weight", net.a.weight),
+    "assigning": lambda net: net.load_state_dict(model().state_dict(), assign=True),
+    "pruning": lambda net: prune.l1_unstructured(net.a, "weight", 0.5),
+    "an inference tensor": under_inference_mode,
+}
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_a_replacement_compiles_again_and_is_followed(replace):
+    net = model()
+    check = Checked(net)
+    replace(net)
     check()
+    with torch.inference_mode():
+        for parameter in net.parameters():
+            parameter.data.mul_(1.5)
+    check()
+    assert applied("freezing") == 2
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+def test_a_weight_that_becomes_its_own_conjugate():
+    net = Net(lambda m, x: x * (m.w * 2), w=torch.randn(4, dtype=torch.complex64))
+    check = Checked(net, torch.randn(4, dtype=torch.complex64))
+    check()
+    net.w.data = net.w.data.conj()
+    check()
+
+
+@config.patch(fx_graph_cache=False)  # On torch 2.11 its key leaves the default dtype out.
+def test_graphs_under_other_default_dtypes_share_no_quotient():
+    net = Net(lambda m, x: x * (m.counts / 3))
+    net.register_buffer("counts", torch.arange(16))
+    check = Checked(net, torch.randn(16))
+    torch.set_default_dtype(torch.float64)
+    try:
+        net.counts += 1
+        assert check().dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    check()
+    assert applied("freezing") == 2
 
 
 def test_an_alias_taken_before_the_compile_and_functional_batch_norm():

@@ -65,6 +65,7 @@ is_fake = _hook("_subclasses.fake_tensor", "is_fake")
 suggest_memory_format = _hook("_prims_common", "suggest_memory_format")
 tree_leaves = _hook("utils._pytree", "tree_leaves")
 lazy_clone = _hook("_C", "_VariableFunctions._lazy_clone")
+negated_view = _hook("_C", "_VariableFunctions._neg_view")
 is_transformed = _hook("_C._functorch", "is_functorch_wrapped_tensor")
 bound_expression = _hook("utils._sympy.value_ranges", "bound_sympy")
 value_range = _hook("utils._sympy.value_ranges", "ValueRanges")
@@ -76,6 +77,7 @@ storage_address = _hook("_C", "_data_address")
 DispatchMode: Any = require("torch.utils._python_dispatch", "TorchDispatchMode")
 
 _add_epilogue_guard = _hook("_dynamo.guards", "add_epilogue_lambda_guard", "RootGuardManager")
+_all_schemas = _hook("_C", "_jit_get_all_schemas")
 _constant_folder = _hook("_inductor.constant_folding", "ConstantFolder")
 _cse = _hook("_functorch.compile_utils", "fx_graph_cse")
 _current_translator = _hook("_dynamo.symbolic_convert", "current_tx", "InstructionTranslator")
@@ -83,6 +85,7 @@ _detect_fake_mode = _hook("_guards", "detect_fake_mode")
 _fake_tensor_prop = _hook("_inductor.compile_fx", "fake_tensor_prop")
 _global_state_source = _hook("_dynamo.source", "GlobalStateSource")
 _guard_builder = _hook("_dynamo.guards", "GuardBuilder")
+_has_kernel = _hook("_C", "_dispatch_has_kernel")
 _is_constant_source = _hook("_dynamo.source", "is_constant_source")
 _storage_use_count = _hook("_C", "_storage_Use_Count")
 _weak_tensor = _hook("_C", "_WeakTensorRef")
@@ -232,6 +235,49 @@ def resizing_breaks_marks() -> bool:
     except RuntimeError:
         return True
     return False
+
+
+_native_mark_test = functools.cache(is_copy_on_write.get)
+
+
+def copy_on_write_among(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    return filter(_native_mark_test(), tensors)
+
+
+# The dispatcher
+
+
+def writers_of_lists() -> dict[Any, list[int | str]]:
+    """ATen's operators that write to lists of tensors, with those lists' positions or keywords."""
+    found = {}
+    for schema in _all_schemas():
+        library, _, name = schema.name.partition("::")
+        if library != "aten" or not schema.is_mutable:
+            continue
+        written = [
+            argument.name if argument.kwarg_only else position
+            for position, argument in enumerate(schema.arguments)
+            if argument.is_write and str(argument.type) == "List[Tensor]"
+        ]
+        # The others belong to TorchScript, and change the list itself.
+        if written and _has_kernel(f"{schema.name}.{schema.overload_name}".rstrip(".")):
+            op = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")
+            if torch.Tag.generated not in op.tags:  # Those write with copy_.
+                found[op] = written
+    return found
+
+
+def device_keys(keys: Any) -> Any:
+    """Those of a call's dispatch keys that come after BackendSelect."""
+    return keys & torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
+
+
+def is_for_plain_tensors(keys: Any) -> bool:
+    return keys.highestPriorityTypeId() in (torch.DispatchKey.CUDA, torch.DispatchKey.CPU)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
 
 
 # Inductor's freezing

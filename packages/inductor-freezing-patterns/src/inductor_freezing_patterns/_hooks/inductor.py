@@ -21,7 +21,6 @@ from .._weights.lending import pieces_of
 from .._weights.store import STORE
 from .._weights.watch import WATCHES, WeightWatch, fingerprints
 from .._weights.weight import is_plain
-from .optimizers import STEP_HOOK
 
 # With any of these, the user means to give a package its weights after compiling it.
 LATE_WEIGHTS = {
@@ -161,7 +160,6 @@ def _compile_and_watch(
     if _compat.current_trace():
         _compat.add_guard(watch, "the frozen weights have changed")
         WATCHES.add(watch)
-        STEP_HOOK.install()
     return watch.around(compiled)
 
 

@@ -11,8 +11,8 @@ from .._shared.switch import Switch
 from .._stock.attention import apply_patterns
 from .._stock.cumsum import guard_cumsums
 from .._weights import headers
+from .._weights.list_writes import LIST_WRITES
 from . import dynamo, inductor
-from .optimizers import STEP_HOOK
 
 
 def _options() -> Options:
@@ -23,7 +23,7 @@ def _options() -> Options:
 def _install(patches: contextlib.ExitStack) -> None:
     _compat.check_hooks()
     headers.extents()
-    patches.callback(STEP_HOOK.remove_if_unused)
+    patches.callback(LIST_WRITES.stop_if_unused)
     for hook, around in (
         (_compat.IS_PARAMETER_FREEZING, dynamo.is_parameter_freezing),
         (_compat.CALL_BACKEND, functools.partial(dynamo.call_backend, _options)),

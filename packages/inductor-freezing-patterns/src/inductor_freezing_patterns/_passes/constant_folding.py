@@ -80,7 +80,21 @@ def _is_pure(node: Node) -> bool:
         and not _compat.is_random(node.target)
         and "empty" not in str(node.target)
         and "_efficientzerotensor" not in str(node.target)
+        and not _takes_default_dtype(node)
     )
+
+
+def _takes_default_dtype(node: Node) -> bool:
+    """As a quotient of integers does. Other graphs, and refreshes, may have another default."""
+
+    def names_a_float(value: Any) -> bool:
+        dtype = value.dtype if isinstance(value, torch.Tensor) else value
+        return isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+
+    if _compat.library_of(node.target) != "aten" or not names_a_float(value_of(node)):
+        return False
+    operands = _compat.tree_leaves(map_arg((node.args, node.kwargs), value_of))
+    return not any(map(names_a_float, operands))
 
 
 def _has_affordable_value(node: Node) -> bool:

@@ -46,7 +46,7 @@ def _reuse_linear(frozen: FrozenGraph, node: Any, name: str) -> None:
     for packed in _packed(weight, name)[:1]:
         rows = packed.recipe.args[1]
         node.target, node.args = packed.recipe.function, (transposition, rows)
-        for linear in node.users if name == MKL_LINEAR else ():
+        for linear in list(node.users) if name == MKL_LINEAR else ():
             linear.update_arg(len(linear.args) - 1, rows)
     if name == ONEDNN_LINEAR and frozen.options.onednn_linear is None:
         STORE.discard(_packed(weight, MKL_LINEAR), "its weights are now packed for every size")

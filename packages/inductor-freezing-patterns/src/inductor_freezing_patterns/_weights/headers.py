@@ -56,6 +56,7 @@ def extents() -> tuple[int, int]:
         replace(lambda t: t.as_strided(last_dims, t.stride(), 1)),
         replace(lambda t: t.as_strided(last_dims, (*t.stride()[:-1], 3))),
         replace(lambda t: t[..., :1]),
+        replace(_compat.negated_view.get()),
     ]
     with real_tensors():
         tensor_stop = max(_reach(change, _compat.tensor_key) for change in to_tensor)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .list_writes import LIST_WRITES
 from .writers import PossibleWriters
 
 OWN_REFERENCES = 3  # a Memory's storage, borrowed and _whole
@@ -44,6 +45,7 @@ class Memory:
 
     def mark(self) -> bool:
         """Return False for memory that PyTorch does not own, which cannot be marked."""
+        LIST_WRITES.show(self.storage.device, self)
         if self.is_marked():
             return True
         has_company = len(_compat.thread_frames()) > 1

@@ -1,7 +1,7 @@
 """One of a model's tensors, as recipes read it."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -110,14 +110,6 @@ class Weight(Source):
         raise HeldError("its memory is borrowed, and other tensors keep it from moving")
 
 
-def note_writes(tensors: Iterable[torch.Tensor]) -> None:
-    """For writes that leave no sign of their own."""
-    for tensor in tensors:
-        is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain(tensor)
-        if is_ordinary and (memory := _memories.get(key_of(tensor))):
-            memory.unmark()
-
-
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is a strided tensor with a version counter, and all its elements in memory."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
@@ -128,4 +120,5 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), signs

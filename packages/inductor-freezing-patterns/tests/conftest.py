@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._inductor import config
 
 import inductor_freezing_patterns as ifp
 from inductor_freezing_patterns._options import LEDGER
@@ -14,6 +15,19 @@ def _clean_state():
     yield
     ifp.disable()
     PASSES.clear()
+
+
+@pytest.fixture(autouse=True)
+def _scalar_kernels():
+    """They compile much sooner, and the rewrites are the same."""
+    with config.patch({"cpp.simdlen": 1}):
+        yield
+
+
+@pytest.fixture
+def vector_kernels(_scalar_kernels):
+    with config.patch({"cpp.simdlen": None}):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -41,7 +41,7 @@ def compiled_output(model, x):
 
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_float32_matches_eager(name):
+def test_float32_matches_eager(name, vector_kernels):
     model, x = load(name)
     with ifp.enable():
         torch.testing.assert_close(compiled_output(model, x), model(x)[0], atol=1e-3, rtol=1e-3)
@@ -50,7 +50,9 @@ def test_float32_matches_eager(name):
 
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_bfloat16_is_about_as_accurate_as_unfrozen_inductor(name):
+def test_bfloat16_is_about_as_accurate_as_unfrozen_inductor(name, request):
+    if "resnet" not in name or os.environ.get("FULL_DEPTH"):  # Its kernels are many.
+        request.getfixturevalue("vector_kernels")
     model, x = load(name)
     model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
     exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)[0]

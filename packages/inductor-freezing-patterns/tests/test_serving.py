@@ -21,6 +21,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("device")]
 WIDTH = 256
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """These tests collect often, and need not visit what the earlier ones have imported."""
+    torch.compiler.reset()
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _enabled_without_gradients():
     gc.collect()

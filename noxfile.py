@@ -31,6 +31,8 @@ nox.options.default_venv_backend = "none"
 DVM_SOURCE = str(DVM.folder / "src")
 INTEGRATION = Path("tests-integration")
 SHORT = [f"--ignore={INTEGRATION}/test_{name}.py" for name in ("caches", "distributed")]
+# Inductor takes longer to vectorise a small network's kernels than to do all else with it.
+SCALAR_KERNELS = {"TORCHINDUCTOR_VEC_ISA_OK": "0"}
 UNIT_SUITES = (*(package.folder for package in PACKAGES), Path("packages/_shared"))
 SUITES = (*UNIT_SUITES, INTEGRATION)
 COMBINATIONS = {
@@ -102,7 +104,7 @@ def quick(session: nox.Session) -> None:
     run_jobs(session, suite_jobs(everyday(), suites, "-m", "not slow and not pretrained"))
 
 
-def combination_job(name: str, *options: str) -> Job:
+def combination_job(name: str, *options: str, **variables: str) -> Job:
     packages = COMBINATIONS[name]
     return pytest_job(
         with_wheels(f"combinations/{name}", packages, *test_tools_and_torch()),
@@ -111,6 +113,7 @@ def combination_job(name: str, *options: str) -> Job:
         EXPECTED_PACKAGES=",".join(package.name for package in packages),
         # The suite keeps its graphs apart by a tag, so the combinations can share C++ kernels.
         TORCHINDUCTOR_CACHE_DIR=str(HOME / "combinations" / "kernels"),
+        **variables,
     )
 
 
@@ -127,20 +130,27 @@ def matrix(session: nox.Session) -> None:
     run_jobs(session, {name: combination_job(name, *session.posargs) for name in COMBINATIONS})
 
 
-@nox.session
-def short_matrix(session: nox.Session) -> None:
-    """Every combination, with the cache and distributed tests in just ten of them."""
+def short_matrix_jobs() -> dict[str, Job]:
     rewriting_cpu_graphs = {DVM, RANDOM, FREEZING}
     in_full = [
         name
         for name, packages in COMBINATIONS.items()
         if len(packages) in (1, len(PACKAGES)) or rewriting_cpu_graphs.issuperset(packages)
     ]
-    jobs = {name: combination_job(name) for name in in_full}
+    everything, *others = in_full
+    jobs = {everything: combination_job(everything)}
+    for name in others:
+        jobs[name] = combination_job(name, **SCALAR_KERNELS)
     for name in COMBINATIONS:
         if name not in in_full:
-            jobs[name] = combination_job(name, *SHORT)
-    run_jobs(session, jobs)
+            jobs[name] = combination_job(name, *SHORT, **SCALAR_KERNELS)
+    return jobs
+
+
+@nox.session
+def short_matrix(session: nox.Session) -> None:
+    """Every combination, with the cache and distributed tests in just ten of them."""
+    run_jobs(session, short_matrix_jobs())
 
 
 def with_version(torch: str, python: str) -> Environment:
@@ -158,9 +168,7 @@ def version(session: nox.Session, torch: str) -> None:
     run_jobs(session, suite_jobs(environment, session.posargs or SUITES, "-m", "not pretrained"))
 
 
-@nox.session
-def oldest_and_newest(session: nox.Session) -> None:
-    """A slice of the integration suite, and of fuse's tests, on two torch versions."""
+def oldest_and_newest_jobs() -> dict[str, Job]:
     oldest, *_, newest = PYTHON_FOR_TORCH
     at_once(*(partial(torch_alone, torch, THIS_PYTHON) for torch in (oldest, newest)))
     names = ("corners", "programs")
@@ -170,7 +178,13 @@ def oldest_and_newest(session: nox.Session) -> None:
         environment = with_version(torch, THIS_PYTHON)
         jobs[f"torch {torch}"] = pytest_job(environment, INTEGRATION, *SHORT)
         jobs[f"fuse on torch {torch}"] = pytest_job(environment, *fuse_files)
-    run_jobs(session, jobs)
+    return jobs
+
+
+@nox.session
+def oldest_and_newest(session: nox.Session) -> None:
+    """A slice of the integration suite, and of fuse's tests, on two torch versions."""
+    run_jobs(session, oldest_and_newest_jobs())
 
 
 @nox.session
@@ -198,14 +212,33 @@ def release(session: nox.Session) -> None:
     python(session, tools, "-m", "twine", "check", "--strict", *output.iterdir())
 
 
-@nox.session
-def torch_npu(session: nox.Session) -> None:
-    """The Ascend tests against the real torch_npu, over stand-in CANN libraries."""
+def torch_npu_jobs() -> dict[str, Job]:
     environment = with_wheels("torch-npu", (DVM, HOOKS), *test_tools_and_torch())
     environment.install("-r", HOOKS.folder / "tests" / "requirements-torch-npu.txt")
     suites = (DVM.folder / "tests" / "ascend", HOOKS.folder)
     variables = {"REQUIRE_TORCH_NPU": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    run_jobs(session, suite_jobs(environment, suites, "-k", "torch_npu", **variables))
+    jobs = suite_jobs(environment, suites, "-k", "torch_npu", **variables)
+    return {f"{name} with torch_npu": job for name, job in jobs.items()}
+
+
+@nox.session
+def torch_npu(session: nox.Session) -> None:
+    """The Ascend tests against the real torch_npu, over stand-in CANN libraries."""
+    run_jobs(session, torch_npu_jobs())
+
+
+@nox.session
+def checks(session: nox.Session) -> None:
+    """tests, torch_npu, oldest_and_newest, short_matrix and installs(wheel), in one queue."""
+    # The long jobs come first, so that no core waits for another at the end.
+    jobs = {
+        **suite_jobs(everyday(), UNIT_SUITES),
+        **torch_npu_jobs(),
+        **oldest_and_newest_jobs(),
+        **short_matrix_jobs(),
+        **{f"installing {package.name}": install_job(package, "wheel") for package in PACKAGES},
+    }
+    run_jobs(session, jobs)
 
 
 @nox.session

@@ -5,6 +5,7 @@ import importlib
 import os
 
 import pytest
+from torch_state import changes_by_importing
 
 NAMES = (
     "dvm-graph-fusion",
@@ -20,6 +21,7 @@ def module_name(name):
     return name.replace("-", "_")
 
 
+CHANGED_BY_IMPORTING = changes_by_importing(list(map(module_name, EXPECTED)))
 MODULES = {name: importlib.import_module(module_name(name)) for name in EXPECTED}
 PACKAGES = tuple(MODULES.values())
 dvm, random_fusion, freezing, meta, npu_hooks = map(MODULES.get, NAMES)

@@ -5,9 +5,8 @@ from importlib import metadata, resources, util
 from pathlib import Path
 
 import pytest
-from installed import EXPECTED, MODULES, NAMES, module_name
+from installed import CHANGED_BY_IMPORTING, EXPECTED, MODULES, NAMES, module_name
 from public_api import describe, is_kept, pinned
-from torch_state import changes_by_importing
 
 each_package = pytest.mark.parametrize("name", EXPECTED)
 
@@ -16,9 +15,8 @@ def test_just_the_expected_packages_are_installed():
     assert {name for name in NAMES if util.find_spec(module_name(name))} == set(EXPECTED)
 
 
-def test_importing_changes_nothing(processes):
-    modules = [module_name(name) for name in EXPECTED]
-    assert processes.submit(changes_by_importing, modules).result() == []
+def test_importing_changes_nothing():
+    assert not CHANGED_BY_IMPORTING
 
 
 @each_package

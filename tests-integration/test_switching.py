@@ -58,8 +58,7 @@ def test_a_failed_compile_restores_torch(stock):
         torch.compile(torch.sin, options={"joint_custom_post_pass": refuse})(torch.ones(3))
     assert not any(package.is_enabled() for package in PACKAGES)
     # PyTorch patches some of its own functions at a first compile.
-    now = snapshot()
-    assert not [name for name in changes_since(stock) if not is_torchs(now.get(name))]
+    assert not [name for name, now in changes_since(stock).items() if not is_torchs(now)]
 
 
 def is_torchs(function):

@@ -38,7 +38,8 @@ def captured(
 
 
 def pytest_job(environment: Environment, *arguments: str | Path, **variables: str) -> Job:
-    pytest = (environment.python, "-m", "pytest", "--quiet", "-p", "no:cacheprovider")
+    plugins = ("-p", "no:cacheprovider", "-p", "quick_collections")
+    pytest = (environment.python, "-m", "pytest", "--quiet", *plugins)
     return lambda: captured(environment, *pytest, *arguments, **variables)
 
 

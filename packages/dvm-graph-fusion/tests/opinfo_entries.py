@@ -24,7 +24,7 @@ count_nonzero logsumexp amax amin aminmax max min argmax argmin any all var var_
 norm linalg.vector_norm
 softmax log_softmax _softmax_backward_data torch.ops.aten._safe_softmax.default
 native_layer_norm native_dropout_backward cat stack constant_pad_nd slice_scatter mm bmm addmm
-index_select gather index_copy index_put
+index_select gather index_copy index_put select_scatter
 """
 NAMES = {
     *(f"nn.functional.{name}" for name in _FUNCTIONAL.split()),
@@ -59,7 +59,6 @@ EXCEPTIONS = (
     "its region would have no tensor input",
     "aten.embedding_renorm.",
     "aten.copy_.",
-    "aten._local_scalar_dense.",
     "a size that depends on data",
     *shape_op_examples.EXCEPTIONS,
     *write_op_examples.EXCEPTIONS,
@@ -70,6 +69,7 @@ EXCEPTIONS_IN_BACKWARDS = (
     "aten.embedding_dense_backward.",
     "aten.index_add.",
     "aten.index_fill.",
+    "aten.max_pool2d_with_indices_backward.",
     "aten._efficientzerotensor.",
 )
 
@@ -89,6 +89,7 @@ UNREACHED = {
     "aten.isfinite.": "only Ascend keeps it whole",
     "aten.matmul.": "only Ascend keeps it whole",
     "aten.scatter.value": "no sample writes just one element in each row",
+    "aten.view.dtype": "no sample of view changes the dtype",
     "npu.": "torch_npu's ops",
     "prims.": "Inductor's ops",
     "dvm.": "our own ops, which a pass puts in the graph",

@@ -11,7 +11,6 @@ import torch
 from support import DTYPES
 
 from dvm_graph_fusion._frontend.rules import RULES
-from dvm_graph_fusion._frontend.rules.attention import LOOKING_BACK
 
 # 1.3 is in no float dtype, 70000 is beyond float16, 2^40 beyond int32 and 1e39 beyond float32.
 NUMBERS = (True, 0, -0.0, 2, -3, 1.3, 70000, 2**40, 1e39)
@@ -98,6 +97,7 @@ BY_OP = {
     "aten.index_copy.default": {"index": ONE_LABEL, "source": COLUMN},
     "aten.index_put.default": {"indices": [None, ONE_LABEL], "values": COLUMN},
     "aten.permute.default": {"dims": [1, 0]},
+    "aten.select_scatter.default": {"src": Operand((ROWS,))},
     "aten.select_backward.default": {"grad_output": Operand((ROWS,))},
     "aten.masked_fill.Tensor": {"value": SINGLE},
     "aten.lerp.Scalar": {"end": MATRIX, "weight": 2},
@@ -141,7 +141,7 @@ SAVED = ("mean", "rstd", "save_mean", "save_invstd")
 # These are torch_npu's, and are tested on its rigs.
 ON_ASCEND = [name for name in RULES if name.startswith("npu.") or name == "aten.matmul.default"]
 # Attention is taken only with a mask that other ops make. test_decoding.py tries it.
-NAMES = [name for name in RULES if name not in (*ON_ASCEND, *LOOKING_BACK)]
+NAMES = [name for name in RULES if name not in ON_ASCEND and not RULES[name].looks_back]
 
 
 def op_named(name):
@@ -208,14 +208,16 @@ def variations(name, device, everything):
     if not everything:
         changed = random.Random(name).sample(changed, min(len(changed), QUICK_CHANGES))
     for dtype, change in [*((dtype, {}) for dtype in DTYPES), *changed]:
-        yield dtype, plain | _saved_on(device, name, plain, dtype) | change
+        yield dtype, plain | _saved_on(device, name, plain | change, dtype) | change
 
 
 def _saved_on(device, name, arguments, dtype):
-    """CUDA keeps a 16-bit norm's statistics in float32, except for GroupNorm's."""
-    if device != "cuda" or "group_norm" in name or dtype == torch.float64:
-        return {}
-    return {key: arguments[key]._replace(dtype=torch.float32) for key in SAVED if key in arguments}
+    """GroupNorm's statistics have its weight's dtype. Other norms' are never 16-bit on CUDA."""
+    if "group_norm" in name:
+        dtype = arguments["weight"].dtype
+    elif device == "cuda" and dtype != torch.float64:
+        dtype = torch.float32
+    return {key: arguments[key]._replace(dtype=dtype) for key in SAVED if key in arguments}
 
 
 def tensor_for(operand, dtype, device, generator):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import DEVICES, FLOATS, Fused, assert_same, check, compiled, fused_ops, sample
 
+import dvm_graph_fusion as dvm
+
 aten = torch.ops.aten
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -26,7 +28,9 @@ def test_a_bound_is_rounded_just_where_eager_rounds_it(name, device):
     for dtype in FLOATS:
         for bound in (1.2, 1.3):  # In 16 bits, the first is rounded up and the second down.
             x = torch.tensor([bound, -bound, 0.5, 2.0]).repeat(32).to(device, dtype)
-            check(BOUNDED[name](bound), x, rtol=0, atol=0)
+            function = BOUNDED[name](bound)
+            assert_same(compiled(function, "fuse")(x), function(x), rtol=0, atol=0)
+    assert name in fused_ops()
 
 
 @on_each_device
@@ -132,3 +136,23 @@ def test_a_constant_float64_row_has_no_variance(value, device):
     variance, mean = Fused(lambda x: torch.var_mean(x, 1), x)(x)
     assert not variance.any()
     assert (mean == value).all()
+
+
+VALUE_DEPENDENT = {
+    "prod": lambda x: x.prod(),
+    "prod along a dim": lambda x: x.prod(1).sum(),
+    "largest magnitude": lambda x: x.norm(math.inf, 1).sum(),
+    "threshold in place": lambda x: F.threshold(x * 2, 1.5, 9.0, inplace=True).sum(),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", VALUE_DEPENDENT)
+def test_a_replayed_gradient_holds_for_zeros_and_ties_that_its_recording_lacked(name, device):
+    function = VALUE_DEPENDENT[name]
+    fused = dvm.fuse(function)
+    plain = torch.rand(3, 4).to(device) + 0.5
+    for x in (plain, plain, plain, plain.round() * (plain > 0.8)):
+        x = x.clone().requires_grad_()
+        assert_same(*(torch.autograd.grad(each(x), x) for each in (fused, function)))
+    assert fused_ops()

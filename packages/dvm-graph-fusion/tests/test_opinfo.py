@@ -30,6 +30,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.effects import writes
 from dvm_graph_fusion._frontend.rules import RULES
+from dvm_graph_fusion._routes.backend.whole_ops import keeping_ops_whole
 
 pytest.importorskip("expecttest")  # the database needs it
 from torch.testing._internal.common_methods_invocations import op_db
@@ -44,6 +45,7 @@ TWO_LOOPS = [
     f"{name}_backward"
     for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink", "logit")
 ]
+NO_WORK = ("aten.new_empty", "aten._local_scalar_dense")
 REFUSALS = (RuntimeError, ValueError, ZeroDivisionError)
 
 
@@ -69,6 +71,11 @@ def with_extremes(tensor):
     return torch.where((torch.rand(tensor.shape) < 0.2).to(tensor.device), chosen, tensor)
 
 
+def samples_of(op, device, dtype, requires_grad):
+    """``op.sample_inputs`` walks the stack for each sample, which takes longer than making it."""
+    return op.sample_inputs_func(op, device, dtype, requires_grad)
+
+
 def variant_of(sample, variant):
     """The call as it is, with strided tensors, or with extreme values."""
     changed = sample.noncontiguous() if variant == 1 else sample
@@ -78,7 +85,7 @@ def variant_of(sample, variant):
 
 def every_call(op, device, dtypes, requires_grad=False):
     for dtype in dtypes:
-        samples = op.sample_inputs(device, dtype, requires_grad=requires_grad)
+        samples = samples_of(op, device, dtype, requires_grad)
         yield from itertools.starmap(variant_of, itertools.product(samples, range(3)))
 
 
@@ -87,7 +94,7 @@ def some_calls(op, device, dtypes, requires_grad=False):
     picker = random.Random(op.full_name)
     for variant in (0, 2) if requires_grad else range(3):
         dtype = picker.choice(dtypes) if variant == 1 else dtypes[0]
-        samples = op.sample_inputs(device, dtype, requires_grad=requires_grad)
+        samples = samples_of(op, device, dtype, requires_grad)
         if samples := list(itertools.islice(samples, 100)):
             yield variant_of(picker.choice(samples), variant)
 
@@ -154,7 +161,7 @@ def test_every_rule_is_reached_by_an_entry():
     watch = Watch()
     for op in OPS:
         dtype, has_backward = forward_dtypes(op, "cpu")[0], bool(backward_dtypes(op, "cpu"))
-        samples = op.sample_inputs("cpu", dtype, requires_grad=has_backward)
+        samples = samples_of(op, "cpu", dtype, has_backward)
         for sample in itertools.islice(samples, 12):
             function, tensors = as_function(op, ((sample.input, *sample.args), sample.kwargs))
             with contextlib.suppress(*REFUSALS), watch:
@@ -264,7 +271,7 @@ def run(op, call, function, tensors, exceptions):
     try:
         traceable = function
         if any(map(writes, watch.seen)):  # Many composite ops work in place on a temporary.
-            with enable_python_dispatcher():
+            with enable_python_dispatcher(), keeping_ops_whole():
                 module = make_fx(function, tracing_mode="fake")(*tensors)
             traceable = torch.func.functionalize(module)
         fused = Fused(traceable, *tensors, functional=False)
@@ -320,7 +327,8 @@ def outcome_of(fused, exceptions, call):
             if reason.startswith(exception) or name.startswith(exception):
                 excuses[name] = exception.strip()
     if "an empty tensor" not in excuses.values():
-        left = {name for name in fused.left if not name.startswith("aten.new_empty")}
+        # A declined write may since have been made in place.
+        left = {name.replace("_.", ".") for name in fused.left if not name.startswith(NO_WORK)}
         assert left <= excuses.keys(), (left - excuses.keys(), fused.declined, call)
     if excuses:
         return f"left to ATen: {next(iter(excuses.values()))}"

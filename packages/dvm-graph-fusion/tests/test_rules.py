@@ -3,6 +3,7 @@
 ``--all-samples`` tries every change to every argument; by default, a slice.
 """
 
+import logging
 import operator
 
 import pytest
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from dvm_graph_fusion._frontend.description import describe
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
-from dvm_graph_fusion._frontend.rules.writes import WRITES
+from dvm_graph_fusion._frontend.rules import RULES
 from dvm_graph_fusion._options import Options
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
 from dvm_graph_fusion._routes.fuse.nodes import may_fail
@@ -31,6 +32,7 @@ threshold hardshrink hardshrink_backward softshrink_backward hardtanh_backward _
 _prelu_kernel_backward scatter scatter_add copysign fmod
 """.split()  # noqa: SIM905
 FIRST_RESULT_ONLY = (
+    "aten.log_sigmoid_forward.default",
     "aten.max_pool2d_with_indices.default",
     "aten._native_batch_norm_legit_no_training.default",
 )
@@ -122,8 +124,8 @@ def outcome(name, dtype, arguments, device, fake_mode):
     if graph is None:
         return "not traced"
     fuse_expects_failure = may_fail_in_fuse(graph, op)
-    programs = fuse_graph(graph, Options(), add_region_call, donate=name in WRITES).programs
-    if not any(name in program.origins for program in programs):
+    programs, declined, _ = fuse_graph(graph, Options(), add_region_call, RULES[name].overwrites)
+    if name in dict(declined) or not any(name in program.origins for program in programs):
         return "declined"
     can_fail = any(value.may_fail for program in programs for value in program.values)
     if can_fail and not fuse_expects_failure:
@@ -160,7 +162,9 @@ def outcome(name, dtype, arguments, device, fake_mode):
     [(name, "cpu") for name in NAMES if name not in CUDA_ONLY]
     + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in NAMES],
 )
-def test_a_rule_does_what_eager_does_in_every_dtype(name, device, request):
+def test_a_rule_does_what_eager_does_in_every_dtype(name, device, request, caplog):
+    # Tracing logs a traceback for each call that it refuses, which would be most of the time taken.
+    caplog.set_level(logging.CRITICAL, "torch._subclasses.fake_tensor")
     fake_mode, everything = FakeTensorMode(), request.config.getoption("--all-samples")
     outcomes = [
         (outcome(name, dtype, arguments, device, fake_mode), dtype, arguments)

@@ -51,6 +51,8 @@ class EagerKernels:
     """A zero that meets a bound of zero keeps its own sign."""
     rounds_thresholds: bool = False
     """``threshold`` and ``softshrink`` round their bound to a 16-bit tensor's dtype."""
+    multiplies_by_a_sixth: bool = False
+    """Where ``hardsigmoid`` and ``hardswish`` would divide by six."""
     buffers_log_sigmoid: bool = False
     """Its backward reads the exponentials that its forward has kept."""
     mixes_norms: bool = True

@@ -10,6 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..._ir.builder import Term
+from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
 from ..call import Call
 from .operands import RefusedError, Takes, check_fits, known
@@ -142,19 +143,29 @@ def _ramp(x: Term) -> Term:
     return (x + 3).apply("maximum", 0).apply("minimum", 6)
 
 
+def _sixth(call: Call) -> Term:
+    """Eager's constant is a float32, even for float64 values."""
+    return call.builder.constant(1 / 6, FLOAT32).to(call.dtype.computed_in)
+
+
+def _over_six(call: Call, term: Term) -> Term:
+    return term * _sixth(call) if call.target.eager.multiplies_by_a_sixth else term / 6
+
+
 @rule("hardsigmoid.default", takes=Takes.FLOATS)
 def hardsigmoid(call: Call, x: Node) -> Term:
-    return _ramp(call.get(x)) / 6
+    return _over_six(call, _ramp(call.get(x)))
 
 
 @rule("hardsigmoid_backward.default", takes=Takes.ONE_FLOAT)
 def hardsigmoid_backward(call: Call, grad: Node, x: Node) -> Term:
-    return call.rounded(x).apply("abs").apply("lt", 3).apply("where", call.get(grad) * (1 / 6), 0)
+    is_rising = call.rounded(x).apply("abs").apply("lt", 3)
+    return is_rising.apply("where", call.get(grad) * _sixth(call), 0)
 
 
 @rule("hardswish.default", takes=Takes.FLOATS)
 def hardswish(call: Call, x: Node) -> Term:
-    return call.get(x) * _ramp(call.get(x)) / 6
+    return _over_six(call, call.get(x) * _ramp(call.get(x)))
 
 
 @rule("hardswish_backward.default", takes=Takes.ONE_FLOAT)

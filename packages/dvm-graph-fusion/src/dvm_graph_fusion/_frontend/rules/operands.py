@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..._ir.dtypes import BOOL, FLOAT32, INT64, DType
+from ..._ir.dtypes import BOOL, INT64, DType, dtype_named
 from ..._ir.errors import DeclinedError
 from ..._ir.reference import torch_dtype
 from ..call import Call
@@ -123,7 +123,7 @@ def _are_alike(call: Call, tensors: Mapping[str, torch.dtype], takes: Takes) -> 
         return {tensors[name] for name in names if name in tensors}
 
     data = dtypes(tensors.keys() - {*_PARAMETERS, *_SAVED})
-    either = {*data, torch_dtype(FLOAT32)}
+    either = {*data, *(torch_dtype(dtype_named(dtype).computed_in) for dtype in data)}
     may_mix = takes == Takes.BATCH_NORM or (takes == Takes.NORM and call.target.eager.mixes_norms)
     parameters = dtypes(_PARAMETERS)
     are_uniform = len(data) == 1 and len(parameters) <= 1

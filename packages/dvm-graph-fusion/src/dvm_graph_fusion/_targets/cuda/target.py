@@ -28,6 +28,7 @@ class CudaTarget(Target):
         distributes_softmax_backward=True,
         widens_softmax=True,
         rounds_thresholds=True,
+        multiplies_by_a_sixth=True,
         mixes_norms=False,
     )
     stacked_points = SMALL_WORK

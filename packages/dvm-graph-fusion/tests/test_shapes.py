@@ -263,6 +263,15 @@ def test_a_byte_image_is_resized_and_normalised_in_one_region(size, mode, layout
     assert all(math.prod(each.shape) != pixels.numel() for each in allocations)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("aligns", [False, True])
+def test_an_infinite_gradient_spreads_as_in_eager(aligns, device):
+    def backward(grad):
+        return torch.ops.aten.upsample_bilinear2d_backward(grad, [6, 8], [1, 48, 3, 4], aligns)
+
+    check(backward, torch.eye(48, device=device).view(1, 48, 6, 8).neg().log1p())
+
+
 WHOLE = {
     "upsample_bicubic2d": lambda x: F.interpolate(x, scale_factor=1.5, mode="bicubic"),
     "upsample_trilinear3d_backward": lambda x: F.interpolate(x[None], (5, 5, 5), mode="trilinear"),

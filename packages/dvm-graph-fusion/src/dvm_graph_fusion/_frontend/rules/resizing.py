@@ -95,23 +95,28 @@ def linear_backward(
 ) -> Term:
     """An element reached only the results of its own block and of the two beside that."""
 
-    def share(term: Term, side: Side, own: Term, wanted: Term) -> Term:
+    def shares(term: Term, side: Side, times: int, number: int) -> list[Term]:
+        """From the result that is so far from the start of each element's block."""
+        own = _counted(call, side.length)
+        wanted = own * times + number
         result = wanted.apply("maximum", 0).apply("minimum", _last(call, side.new_length))
         (low, low_weight), (high, high_weight) = _neighbours(call, side, result, aligns_corners)
-        is_low, is_high = low.apply("eq", own), high.apply("eq", own)
-        weight = is_low.apply("where", low_weight, 0) + is_high.apply("where", high_weight, 0)
-        # Minus one marks a result that it did not reach, whose gradient may not be finite.
-        is_reached = is_low.apply("or", is_high).apply("and", result.apply("eq", wanted))
-        weight = _along(is_reached.apply("where", weight, -1), side.dim, term.shape)
-        weighted = _at(call, term, side.dim, result).to(FLOAT32) * weight
-        return weight.apply("ge", 0).apply("where", weighted, 0)
+        exists = result.apply("eq", wanted)
+        is_low, is_high = (place.apply("eq", own).apply("and", exists) for place in (low, high))
+        low_weight = is_low.apply("where", low_weight, 0)
+        parts = [(is_low.apply("or", is_high), low_weight + is_high.apply("where", high_weight, 0))]
+        if aligns_corners and number == times - 1:
+            # The last result reads the last element twice, perhaps once with a weight of zero.
+            parts = [(is_low, low_weight), (is_high, high_weight)]
+        picked = _at(call, term, side.dim, result).to(FLOAT32)
+        return [_weighted(picked, side.dim, *part) for part in parts]
 
     def stage(term: Term, side: Side) -> Term:
-        times, own = side.whole_factor, _counted(call, side.length)
-        if times is None or times > MAX_LINEAR_FACTOR:
+        times = side.whole_factor
+        if times is None or times > MAX_LINEAR_FACTOR or side.length == 1:
             raise DeclinedError("a scattered sum, as the factor is not whole or is large")
-        reach = 2 * times if aligns_corners else (3 * times + 1) // 2
-        return total(share(term, side, own, own * times + n) for n in range(-times, reach))
+        numbers = range(-times, 2 * times if aligns_corners else (3 * times + 1) // 2)
+        return total(share for number in numbers for share in shares(term, side, times, number))
 
     sides = _linear_sides(call, call.shape, call.held(grad).shape, factors)
     return _in_stages(call, grad, sides, stage) + 0
@@ -166,6 +171,12 @@ def _at(call: Call, term: Term, dim: int, places: Term) -> Term:
 
 def _along(row: Term, dim: int, shape: Shape) -> Term:
     return row.reshape(replaced((1,) * len(shape), dim, row.shape[0]))
+
+
+def _weighted(term: Term, dim: int, is_reached: Term, weight: Term) -> Term:
+    """Zero where it is not reached, though it may not be finite. One stored row holds both."""
+    marked = _along(is_reached.apply("where", weight, -1), dim, term.shape)
+    return marked.apply("ge", 0).apply("where", term * marked, 0)
 
 
 def _counted(call: Call, count: Size) -> Term:

@@ -327,9 +327,10 @@ def outcome_of(fused, exceptions, call):
             if reason.startswith(exception) or name.startswith(exception):
                 excuses[name] = exception.strip()
     if "an empty tensor" not in excuses.values():
-        # A declined write may since have been made in place.
-        left = {name.replace("_.", ".") for name in fused.left if not name.startswith(NO_WORK)}
-        assert left <= excuses.keys(), (left - excuses.keys(), fused.declined, call)
+        for name in fused.left:
+            functional = name.replace("_.", ".")  # A declined write may since be done in place.
+            is_excused = name in excuses or functional in excuses
+            assert is_excused or name.startswith(NO_WORK), (name, fused.declined, call)
     if excuses:
         return f"left to ATen: {next(iter(excuses.values()))}"
     assert not dvm.report().declined, "a region ran on the reference interpreter"

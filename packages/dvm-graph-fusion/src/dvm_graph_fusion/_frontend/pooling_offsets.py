@@ -50,7 +50,8 @@ def _is_backward_of(node: Node, pool: Node) -> bool:
 
 def _windows(given: tuple[Any, ...]) -> tuple[Any, ...]:
     """With the defaults filled in, and two numbers in each list."""
-    window, stride, padding, dilation, ceil_mode = (*given, *_DEFAULTS[len(given) :])
+    filled: list[Any] = [*given, *_DEFAULTS[len(given) :]]
+    window, stride, padding, dilation, ceil_mode = filled
     lists = (window, stride or window, padding, dilation)
     return *([numbers[0], numbers[-1]] for numbers in lists), ceil_mode
 

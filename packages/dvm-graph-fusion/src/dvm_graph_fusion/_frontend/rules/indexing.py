@@ -92,7 +92,8 @@ def _from_the_start(call: Call, places: Term, length: Size) -> Term:
 
 def _linear_places(call: Call, places: Sequence[Term], lengths: Sequence[Size]) -> Term:
     """Within several dims as one. It is -1, which fails, where any of them is out of range."""
-    linear, checks = call.builder.constant(0, INT64), []
+    linear = call.builder.constant(0, INT64)
+    checks: list[Term] = []
     for place, length in zip(places, lengths, strict=True):
         size = call.builder.size_as(length, INT64)
         linear = linear * size + place if checks else place

@@ -209,12 +209,28 @@ def _neighbours(
     if aligns_corners:
         steps = _last(call, side.new_length)
         point = results * steps.apply("gt", 0).apply("where", last / steps, 0)
-    else:  # Eager's multiply and subtract are contracted, so round only once.
-        point = (results + 0.5).to(FLOAT64) * _scale(call, side).to(FLOAT64) - 0.5
+    else:  # In float64 the product is exact, as it is when contracted with the subtraction.
+        is_contracted = call.target.device.type != "cpu" or _contracts_on_the_cpu()
+        dtype = FLOAT64 if is_contracted else FLOAT32
+        point = (results + 0.5).to(dtype) * _scale(call, side).to(dtype) - 0.5
         point = point.to(FLOAT32).apply("maximum", 0)
     low = point.apply("floor").apply("minimum", last)
     weight = (point - low).apply("minimum", 1)
     return [(low, 1 - weight), ((low + 1).apply("minimum", last), weight)]
+
+
+@functools.cache
+def _contracts_on_the_cpu() -> bool:
+    """It depends on how PyTorch was built. Where a power of two is crossed, the weights show it."""
+    length, new_length = 100, 333
+    with _compat.without_tensor_modes():
+        spikes = torch.eye(length, dtype=torch.float32, device="cpu")[None]
+        weights = torch.ops.aten.upsample_linear1d.default(spikes, [new_length], False)[0]
+        results = torch.arange(new_length, dtype=torch.float32, device="cpu")
+        points = ((results + 0.5) * (length / new_length) - 0.5).clamp(min=0)
+        inside = points < length - 1
+        highs = weights[points.long()[inside] + 1, results.long()[inside]]
+        return not torch.equal(highs, points.frac()[inside])
 
 
 def _repeats(call: Call, side: Side) -> int | None:

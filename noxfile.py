@@ -64,7 +64,7 @@ def everyday() -> Environment:
 
 def with_wheels(name: str, packages: Sequence[Package], *parents: Environment) -> Environment:
     wheels = [built(package, "wheel") for package in packages]
-    return layer(name, *parents, fresh=True).install("--no-deps", "--no-compile", *wheels)
+    return layer(name, *parents, fresh=True).unpack(*wheels)
 
 
 def python(session: nox.Session, environment: Environment, *arguments: str | Path) -> None:

@@ -48,6 +48,11 @@ class Environment:
         run(self.python, "-m", "pip", "install", "--quiet", *requirements)
         return self
 
+    def unpack(self, *wheels: Path) -> "Environment":
+        """Install these wheels alone, in a fraction of the time that pip takes to start."""
+        run(*UV, "pip", "install", "--no-cache", "--no-deps", "--python", self.python, *wheels)
+        return self
+
 
 def standalone(name: str, python: str = THIS_PYTHON) -> Environment:
     environment = Environment(HOME / f"{name}-python-{python}")

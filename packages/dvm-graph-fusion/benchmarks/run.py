@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import decoding
+import everyday
 import fuse_generate
 import fuse_models
 import fuse_shapes
@@ -25,6 +27,8 @@ SUITES: dict[str, tuple[Any, Any]] = {
     "overheads": (overheads.run, ["overheads"]),
     "fuse": (fuse_models.run, fuse_models.CASES),
     "generate": (fuse_generate.run, fuse_generate.CASES),
+    "decoding": (decoding.run, decoding.CASES),
+    "everyday": (everyday.run, everyday.CASES),
     "shapes": (fuse_shapes.run, fuse_shapes.CASES),
 }
 WAITS = ("sooner than Inductor", "sooner than regional")

@@ -43,7 +43,15 @@ def specialized_builds():
     def columns(x, labels):
         return x.amax(0), (x > 0).sum(0)
 
+    def words(x, labels):
+        return (x.double().acosh() * labels[:, None]).prod(1), x.flip(1).to(torch.float8_e5m2)
+
+    def packed(x, labels):
+        return ((x.byte() >> 4).float() * x[0]).sum(1) + labels
+
     cases = [
+        (words, (9, 50)),
+        (packed, (4096, 2048)),
         (elementwise, (9, 50)),
         (rows, (4000, 768)),
         (rows, (64, 50_257)),

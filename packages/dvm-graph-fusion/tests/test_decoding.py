@@ -11,6 +11,7 @@ from support import DEVICES, FLOATS, Fused, assert_same, check, fused_ops, reaso
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dvm_graph_fusion as dvm
+from dvm_graph_fusion._ir.dtypes import READINGS
 
 pytestmark = [pytest.mark.usefixtures("decoding"), pytest.mark.parametrize("device", DEVICES)]
 
@@ -45,6 +46,40 @@ def test_products_with_a_vector(device, dtype, inner, outer):
         fused = Fused(function, *args)
         assert_as_near_as_eager(fused(*args), function, *args)
         assert not (fused.left or multiplies_by_blas(fused))
+
+
+def bytewise(x, packed, scales):
+    return F.linear(x, packed.char().to(x.dtype)) * scales[:, 0]
+
+
+def nibbles_side_by_side(x, packed, scales):
+    weight = torch.stack([packed & 15, packed >> 4], -1).flatten(1).to(x.dtype) - 8
+    groups = weight.view(*scales.shape, -1) * scales[..., None]
+    return F.linear(torch.cat([x, -x], 1), groups.flatten(1))
+
+
+def nibbles_in_halves(x, packed, scales):
+    weight = torch.cat([packed & 15, packed >> 4], 1).to(torch.int8) - 8
+    return F.linear(torch.cat([x, -x], 1), weight.to(x.dtype) * scales[:, :1])
+
+
+def int8_op(x, packed, scales):
+    return torch._weight_int8pack_mm(x, packed.view(torch.int8), scales[:, 0].contiguous())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("function", [bytewise, nibbles_side_by_side, nibbles_in_halves, int8_op])
+def test_quantized_weights_are_never_widened(device, dtype, rows, function):
+    x, scales = sample((rows, 512), dtype, device), sample((304, 8), dtype, device)
+    packed = torch.randint(256, (304, 512), device=device).byte()
+    fused = Fused(function, x, packed, scales)
+    exact = bytewise if function is int8_op else function
+    assert_as_near_as_eager(fused(x, packed, scales), exact, x, packed, scales)
+    assert not (fused.left or multiplies_by_blas(fused))
+    made = [a for r in fused.regions for a in r._machine.last_plan.allocations]
+    assert max(math.prod(allocation.shape) for allocation in made) < packed.numel() // 8
+    assert any(a.kind in READINGS for launch in fused.launches for a in launch.kernel.accesses)
 
 
 def test_more_rows_go_to_blas(device):

@@ -74,8 +74,7 @@ class Draft:
             forms = indexing.reshape(tuple(map(along, axes)), shape, task.sizes, self.sizes)
         except NotAffineError:
             raise DoesNotFitError from None
-        *index, place = indexing.substitute((*task.forms, task.place), dict(enumerate(forms)))
-        return task._replace(sizes=tuple(self.sizes), forms=tuple(index), place=place)
+        return task.substituted(dict(enumerate(forms)), tuple(self.sizes))
 
     def _split_axis(self, axis: int, inner: Size) -> None:
         if any(axis in s.access.lookup.places.axes for s in self.stores if s.access.lookup):
@@ -110,6 +109,11 @@ class Draft:
             if (self.reduced and reduced != self.reduced) or self.kernel().scatters:
                 raise DoesNotFitError
             operand = self._pull(value.args[0], task.forms)
+            for other in task.others:
+                joins = REDUCTIONS[value.op].combine
+                operand = self._apply(
+                    joins, value.dtype.register, operand, self._pull(value.args[0], other)
+                )
             self.reduced = reduced
             node = self._node(Node(value.op, (operand,), value.dtype.register))
             self.known[task.value, indexing.broadcast(task.forms, value.shape)] = node

@@ -14,7 +14,7 @@ from . import indexing
 from .bands import band_heights
 from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
 from .draft import Draft
-from .indexing import ORIGIN, Form, Index, along, combine
+from .indexing import ORIGIN, Index, along, combine
 from .keeping import gathers_apart, patched_in_turn, worth_keeping
 from .kernel import CONSTANTS, Buffer, Kernel, Store
 from .listing import longest_listing
@@ -176,7 +176,7 @@ class _Scheduler:
             place = combine(_identity(value.shape), strides)
             tasks = [Task(position, shape, _identity(shape), buffer, place, reduces=True)]
             while (height := self.band_heights.get(position)) and tasks[-1].sizes[-2] != height:
-                tasks += _cut(tasks.pop(), len(shape) - 2, height)
+                tasks += tasks.pop().cut(len(shape) - 2, height)
             return tasks
         if value.op == "cat":
             (dim,) = value.attr
@@ -210,8 +210,12 @@ class _Scheduler:
         try:
             draft.start(task)
         except NeedsBufferError as need:
-            if need.cut is not None and _may_cut(aligned := draft.aligned(task), need.cut[0]):
-                return _cut(aligned, *need.cut)
+            if need.cut is not None:
+                aligned = draft.aligned(task)
+                if aligned.may_cut(need.cut[0]):
+                    return aligned.cut(*need.cut)
+                if folded := aligned.folded(*need.cut):
+                    return [folded]
             self._materialize(need.value, contiguous_strides(self.values[need.value].shape), True)
             return [task]
         if not _fits(draft.kernel()):
@@ -280,23 +284,6 @@ class _Scheduler:
 
 def _identity(shape: Shape) -> Index:
     return tuple(ORIGIN if size == 1 else along(dim) for dim, size in enumerate(shape))
-
-
-def _may_cut(task: Task, axis: int) -> bool:
-    """A scatter's rows are written in order."""
-    if task.scatter:
-        return axis not in indexing.axes_of([task.forms[task.scatter.dim]])
-    return not task.reduces
-
-
-def _cut(task: Task, axis: int, at: Size) -> list[Task]:
-    pieces = []
-    for start, size in ((0, at), (at, task.sizes[axis] - at)):
-        forms = {axis: Form(((axis, 1),), start)}
-        *index, place = indexing.substitute((*task.forms, task.place), forms)
-        sizes = (*task.sizes[:axis], size, *task.sizes[axis + 1 :])
-        pieces.append(task._replace(sizes=sizes, forms=tuple(index), place=place))
-    return pieces
 
 
 def _unrounded(kernel: Kernel, store: Store) -> Store:

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from .._ir.errors import DeclinedError
 from .._ir.program import INDEXED, Output, Program
 from .._options import Options
+from .batching import in_batches
 from .description import Description
 from .donation import Donations
 from .effects import in_place_scatter, op_name
@@ -21,7 +22,10 @@ from .rules.operands import RefusedError
 from .rules.writes import close_gaps
 
 CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]
-"""Adds a node that calls a program with some arguments, and gives a sequence of its outputs."""
+"""Adds a node that calls a program with some arguments, and gives a sequence of its outputs.
+
+For a batch, the arguments and the outputs are those of each call in turn.
+"""
 
 
 class Outcome(NamedTuple):
@@ -70,7 +74,11 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
         in_place = in_place_scatter(node.target)
         if in_place and node in partition.staying and donations.may_work_in_place(node):
             node.target = in_place
-    _rebuild(graph, partition, lambda group: make_call(graph, programs[group], arguments[group]))
+
+    def add_call(batch: list[Group]) -> Node:
+        return make_call(graph, programs[batch[0]], [n for one in batch for n in arguments[one]])
+
+    _rebuild(graph, partition, in_batches(partition.order[:-1], programs, arguments), add_call)
     refused = [node for node, reason in reasons.items() if isinstance(reason, RefusedError)]
     return Outcome(list(programs.values()), declined, refused)
 
@@ -145,17 +153,23 @@ def _declined(partition: Partition, reasons: dict[Node, DeclinedError]) -> list[
     return declined
 
 
-def _rebuild(graph: Graph, partition: Partition, add_call: Callable[[Group], Node]) -> None:
+def _rebuild(
+    graph: Graph,
+    partition: Partition,
+    order: Iterable[Node | list[Group]],
+    add_call: Callable[[list[Group]], Node],
+) -> None:
     end = partition.nodes[-1]
     replacements: dict[Node, Node] = {}
-    for item in partition.order[:-1]:
+    for item in order:
         if isinstance(item, Node):
             end.prepend(item)
             continue
         with graph.inserting_before(end):
             call = add_call(item)
-            call.meta["val"] = [node.meta["val"] for node in item.outputs]
-            for number, node in enumerate(item.outputs):
+            outputs = [node for group in item for node in group.outputs]
+            call.meta["val"] = [node.meta["val"] for node in outputs]
+            for number, node in enumerate(outputs):
                 replacements[node] = graph.call_function(operator.getitem, (call, number))
                 replacements[node].meta.update(node.meta)
     for node, replacement in replacements.items():

@@ -166,6 +166,9 @@ class _Generator:
         args = list(node.args)
         if target is operator.getitem:
             return f"{self._text(args[0])}[{self._text(args[1])}]"
+        if node.meta.get("is_counted"):  # A region may have written into the input itself.
+            ours, theirs = map(self._text, args[:2])
+            return f"{ours} if {ours} is {theirs} else {ours}.copy_({theirs})"
         if node.op == "call_method":
             function = f"getattr({self._text(args.pop(0))}, {self._text(target)})"
         elif node.op == "call_module":

@@ -73,12 +73,18 @@ class Target:
     has_cuda_graphs = False
     aborts_on_faults = False
     """A kernel's error, such as an index out of range, ends all work on the device."""
+    batches_calls = False
+    """A runner's function also takes the arguments of several calls that are independent."""
     multiplies_in_kernels = False
     """Products run inside its kernels, which take only a row as a bias. Others call BLAS first."""
     sums_vector_products = False
     """Its machine multiplies a matrix by a vector faster than BLAS does."""
+    row_sum_dtypes: tuple[torch.dtype, ...] = ()
+    """It does so at least in these, if the matrix is contiguous along the sum."""
+    dequantizes_in_loads = False
+    """For a few vectors, it multiplies by a matrix of bytes faster than it could widen that."""
     attends_by_sums = False
-    """Likewise for masked attention with a few queries."""
+    """It does masked attention for a few queries faster than PyTorch."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

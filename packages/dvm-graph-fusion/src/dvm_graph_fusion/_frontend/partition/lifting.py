@@ -6,6 +6,7 @@ last one that it could share a launch with.
 
 from torch.fx import Node
 
+from ..lists import is_listed
 from .groups import MAX_GROUP, NEAR, Group, Partition
 
 
@@ -14,6 +15,9 @@ def lift_groups(partition: Partition) -> None:
     last_small: Group | None = None
     kept = []
     for group in partition.groups:
+        if any(map(is_listed, group.members)):  # It shares its launches with like groups.
+            kept.append(group)
+            continue
         inputs = partition.inputs(group)
         most = partition.most_elements(inputs)
         largest = [node for node in inputs if partition.most_elements([node]) == most]

@@ -8,6 +8,7 @@ import torch
 
 from ... import _compat, _report
 from ..._frontend.channels_last import use_channels_last
+from ..._frontend.lists import expand_lists
 from ..._frontend.pooling_offsets import use_pooling_offsets
 from ..._frontend.rewrite import fuse_graph
 from ..._options import Options
@@ -32,9 +33,15 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
     ) -> None:
         self._boxed_call = True  # on the instance, where functools.wraps finds it
         self.capture, obstacles = cudagraphs.prepare(module, role) if use_cudagraphs else (None, [])
+        expand_lists(module.graph, options.deny)
         self.declined = fuse_graph(module.graph, options, add_region_call, donate=True).declined
         self.declined += obstacles
         self.is_backward = role == "backward"
+        if not self.is_backward:  # AOTAutograd counts the writes to inputs by itself.
+            for node in module.graph.find_nodes(
+                op="call_function", target=torch.ops.aten.copy_.default
+            ):
+                node.meta["is_counted"] = node.all_input_nodes[0].op == "placeholder"
         self.source = generate(module.graph, module, inputs_are_guarded=not self.is_backward)
         self._run: Callable[[list[Any]], Any] | None = None
         self.post_compile()

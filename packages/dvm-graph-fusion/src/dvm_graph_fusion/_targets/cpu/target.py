@@ -1,5 +1,7 @@
 from typing import Any
 
+import torch
+
 from ... import _compat
 from ..._compiler.plan import Plan
 from ..._ir.program import Program
@@ -16,7 +18,9 @@ class CpuTarget(Target):
         clamp_keeps_zeros=True,
         pools_integers=True,
     )
-    has_plain_strides = True
+    has_plain_strides = batches_calls = dequantizes_in_loads = True
+    # MKL does not use its best kernels on AMD's processors.
+    row_sum_dtypes = (torch.float32,) if "AMD" in torch.cpu.get_capabilities()["cpu_name"] else ()
 
     def check_available(self) -> None:
         pass

@@ -36,6 +36,7 @@ class CudaTarget(Target):
     has_plain_strides = True
     has_cuda_graphs = aborts_on_faults = True
     sums_vector_products = attends_by_sums = True
+    batches_calls = dequantizes_in_loads = True
 
     @property
     def machines(self) -> CudaMachines:

@@ -1,7 +1,8 @@
 // Moves the CPU machine's tiles between tensors and registers. Included like cpu_vector.h.
 #pragma once
 
-// These two have vector instructions of their own.
+// These have loops of their own.
+using BFloat16 = Dtype<KIND_BFLOAT16>;
 using Float32 = Dtype<KIND_FLOAT32>;
 using Float16 = Dtype<KIND_FLOAT16>;
 
@@ -18,6 +19,16 @@ DVM_INLINE Real get_widened(const typename Dtype::Stored* from) {
   float lanes[WIDTH];
   for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = Dtype::widen(from[lane]);
   return get(lanes);
+}
+
+// As constants, the strides of a flip and of pooling let a loop use vectors.
+template <class Dtype, class Loop>
+DVM_INLINE void with_common_stride(Int stride, Loop loop) {
+  if constexpr (std::is_same_v<Dtype, Float32> || std::is_same_v<Dtype, BFloat16>) {
+    if (stride == -1) return loop(-1);
+    if (stride == 2) return loop(2);
+  }
+  loop(stride);
 }
 
 // `to` is a register: its lanes are contiguous.
@@ -45,7 +56,9 @@ __attribute__((noinline)) void gather(Grid<const typename Dtype::Stored> from, G
     auto* __restrict target = &to.at(row, 0);
     int lane = row < square_rows ? square_lanes : 0;
     if (from.lane_stride != 1) {
-      for (; lane < lanes; ++lane) target[lane] = Dtype::widen(source[lane * from.lane_stride]);
+      with_common_stride<Dtype>(from.lane_stride, [&](Int stride) __attribute__((always_inline)) {
+        for (; lane < lanes; ++lane) target[lane] = Dtype::widen(source[lane * stride]);
+      });
       continue;
     }
     if constexpr (std::is_same_v<Dtype, Float16>)

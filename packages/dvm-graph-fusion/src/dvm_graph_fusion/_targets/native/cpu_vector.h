@@ -134,6 +134,7 @@ DVM_INLINE Int v_to_int64(T a) {
   return std::abs(a) < T(0x1p63) ? Int(a) : INT64_MIN;
 }
 
+#define DVM_OUTLINED DVM_INLINE
 #include "dtypes.h"
 
 template <int Kind>

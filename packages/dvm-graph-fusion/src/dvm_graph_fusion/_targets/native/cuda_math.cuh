@@ -4,6 +4,7 @@
 
 template <class V>
 using Lane = V;
+using Real = float;
 
 #define DVM_MEMBER __device__ __forceinline__
 #define FOR_EACH(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
@@ -32,7 +33,7 @@ DVM_INLINE Int bits_of(double value) { return __double_as_longlong(value); }
 
 #define X(name)                                                \
   DVM_INLINE float v_##name(float a) { return name##f(a); }    \
-  DVM_INLINE double v_##name(double a) { return name(a); }
+  DVM_OUTLINED double v_##name(double a) { return name(a); }
 // clang-format off
 X(exp) X(exp2) X(log) X(log2) X(log10) X(log1p) X(erfc) X(rsqrt) X(sqrt) X(floor) X(ceil) X(trunc)
 X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh)
@@ -41,7 +42,7 @@ X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(
 
 #define X(name)                                                              \
   DVM_INLINE float v_##name(float a, float b) { return name##f(a, b); }      \
-  DVM_INLINE double v_##name(double a, double b) { return name(a, b); }
+  DVM_OUTLINED double v_##name(double a, double b) { return name(a, b); }
 X(pow)
 X(atan2)
 X(copysign)
@@ -51,8 +52,8 @@ DVM_INLINE float v_round(float a) { return rintf(a); }
 DVM_INLINE double v_round(double a) { return rint(a); }
 DVM_INLINE float v_abs(float a) { return fabsf(a); }
 DVM_INLINE double v_abs(double a) { return fabs(a); }
-DVM_INLINE double v_erf(double a) { return erf(a); }
-DVM_INLINE double v_expm1(double a) { return expm1(a); }
+DVM_OUTLINED double v_erf(double a) { return erf(a); }
+DVM_OUTLINED double v_expm1(double a) { return expm1(a); }
 
 // The coefficients are from the highest power down.
 template <class... Rest>
@@ -209,13 +210,13 @@ DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {
   not_in_table();
 }
 
-DVM_INLINE Int read_word(const char* from, int kind) {
+DVM_OUTLINED Int read_word(const char* from, int kind) {
   return with_dtype(kind, [&](auto dtype) {
     return to_word(dtype.widen(*reinterpret_cast<const typename decltype(dtype)::Stored*>(from)));
   });
 }
 
-DVM_INLINE void write_word(char* to, int kind, Int word) {
+DVM_OUTLINED void write_word(char* to, int kind, Int word) {
   with_stored_dtype(kind, [&](auto dtype) {
     using Row = decltype(dtype);
     *reinterpret_cast<typename Row::Stored*>(to) = Row::narrow(from_word<typename Row::Held>(word));

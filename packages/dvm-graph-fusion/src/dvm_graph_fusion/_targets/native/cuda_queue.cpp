@@ -1,6 +1,8 @@
 #include "cuda_queue.h"
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 constexpr int HOT_LAUNCHES = 8;
 
@@ -27,9 +29,42 @@ void CudaQueue::launch(const Kernel& kernel, void* interpreter, HotBuild& own_bu
   const bool fits = own_build.function && std::equal(own_build.steps.begin(), own_build.steps.end(),
                                                      decoded.steps, decoded.steps + words);
   if (fits) decoded.warp_bytes = specialized_warp_bytes(kernel);
-  start(fits ? own_build.function : interpreter, &decoded,
+  start_kernel(fits ? own_build.function : interpreter, kernel, decoded, 1);
+}
+
+void CudaQueue::launch_batch(const std::vector<Kernel>& kernels, void* interpreter,
+                             HotBuild& build) const {
+  const Kernel& first = kernels[0];
+  CudaKernel batch, decoded;
+  const int words = decode_for_cuda(first, batch);
+  improve(build, first.elements, [&](std::vector<unsigned>& steps) {
+    steps.assign(batch.steps, batch.steps + words);
+    return specialization(batch, words, true);
+  });
+  batch.warp_bytes = specialized_warp_bytes(first);
+
+  const int most = MAX_BATCH_ADDRESSES / std::max(first.operand_count, 1);
+  int calls = 0;
+  for (const Kernel& kernel : kernels) {
+    const unsigned* end = decoded.steps + decode_for_cuda(kernel, decoded);
+    const unsigned* steps = decoded.steps;
+    if (!build.function || !std::equal(build.steps.begin(), build.steps.end(), steps, end) ||
+        std::memcmp(kernel.constants, first.constants, sizeof first.constants)) {
+      start_kernel(interpreter, kernel, decoded, 1);
+      continue;
+    }
+    for (int n = 0; n < kernel.operand_count; ++n)
+      batch.addresses[calls * kernel.operand_count + n] = kernel.operands[n].address;
+    if (++calls == most) start_kernel(build.function, first, batch, std::exchange(calls, 0));
+  }
+  if (calls) start_kernel(build.function, first, batch, calls);
+}
+
+void CudaQueue::start_kernel(void* function, const Kernel& kernel, const CudaKernel& decoded,
+                             int calls) const {
+  start(function, &decoded,
         {count_tiles(kernel, true), kernel.splits, kernel.tile_lanes, kernel.tile_rows,
-         shared_bytes(decoded), starts_early});
+         shared_bytes(decoded), starts_early, calls});
 }
 
 bool CudaQueue::has_stack_machine(HotBuild& machine) const {

@@ -17,6 +17,8 @@ class CudaQueue {
       : specialize(specialize), stream(stream), starts_early(starts_early) {}
 
   void launch(const Kernel& kernel, void* interpreter, HotBuild& own_build) const;
+  // One kernel, for each of several calls that do not depend on each other.
+  void launch_batch(const std::vector<Kernel>& kernels, void* interpreter, HotBuild& build) const;
 
   // Whether the machine that runs stacks can be used yet.
   bool has_stack_machine(HotBuild& machine) const;
@@ -28,6 +30,7 @@ class CudaQueue {
  private:
   template <class Definitions>
   void improve(HotBuild& build, int elements, Definitions definitions) const;
+  void start_kernel(void* function, const Kernel& kernel, const CudaKernel& decoded, int calls) const;
   void start(void* function, const void* parameters, const CudaGrid& grid) const;
 
   PyObject* specialize;

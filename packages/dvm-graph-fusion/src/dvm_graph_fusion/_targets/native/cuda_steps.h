@@ -3,7 +3,7 @@
 #pragma once
 #include "bytecode.h"
 
-constexpr int MAX_STEPS = 512;
+constexpr int MAX_STEPS = 512, MAX_BATCH_ADDRESSES = MAX_STEPS / 2;
 
 // Each warp has a block of shared memory. A plane holds 16 bytes for each of its threads, and a
 // narrow register 8. Two planes come first that spread a single number over a whole operand.
@@ -79,7 +79,11 @@ static_assert(MAX_OPERANDS <= OPERAND_MASK + 1, "an operand's number must fit it
 
 struct CudaKernel : Frame {
   int warp_bytes, narrow_offset;
-  unsigned steps[MAX_STEPS];
+  union {
+    unsigned steps[MAX_STEPS];
+    // A build for a batch has its steps built in. These are the operands of each call in turn.
+    Int addresses[MAX_BATCH_ADDRESSES];
+  };
 };
 
 // Independent kernels that share a launch. Most of a CudaKernel is zeros, so a stack lists only the

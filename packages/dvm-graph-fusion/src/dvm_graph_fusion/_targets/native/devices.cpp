@@ -178,7 +178,7 @@ int launch_on_cuda(void* function, const void* parameters, const CudaGrid& grid,
   void* arguments[] = {const_cast<void*>(parameters)};
   LaunchAttribute early{PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
   const LaunchConfiguration configuration{
-      {unsigned(grid.blocks), unsigned(grid.parts), 1},
+      {unsigned(grid.blocks), unsigned(grid.parts), unsigned(grid.calls)},
       {unsigned(grid.threads_across), unsigned(grid.threads_down), 1},
       unsigned(grid.shared_bytes),
       stream,

@@ -33,6 +33,7 @@ struct CudaGrid {
   Int blocks;
   int parts, threads_across, threads_down, shared_bytes;
   bool starts_early;  // before the stream's last kernel has ended, for which it waits by itself
+  int calls = 1;
 };
 
 int launch_on_cuda(void* function, const void* parameters, const CudaGrid& grid, void* stream);

@@ -1,4 +1,4 @@
-// The floats of one byte. The includer defines as_float() and bits_of().
+// The floats of one byte. The includer defines as_float(), bits_of() and DVM_OUTLINED.
 #pragma once
 
 // Of a finite magnitude.
@@ -24,15 +24,15 @@ DVM_INLINE unsigned char narrowed(float value, unsigned overflow) {
   return (bits >> 24 & 0x80u) | (magnitude > 0x7f800000u ? 0x7fu : limited);
 }
 
-DVM_INLINE unsigned char to_e4m3(float value) { return narrowed<3, 7>(value, 0x7f); }
-DVM_INLINE unsigned char to_e5m2(float value) { return narrowed<2, 15>(value, 0x7c); }
+DVM_OUTLINED unsigned char to_e4m3(float value) { return narrowed<3, 7>(value, 0x7f); }
+DVM_OUTLINED unsigned char to_e5m2(float value) { return narrowed<2, 15>(value, 0x7c); }
 
-DVM_INLINE float from_e4m3(unsigned byte) {
+DVM_OUTLINED float from_e4m3(unsigned byte) {
   const unsigned magnitude = byte & 0x7fu, sign = (byte & 0x80u) << 24;
   return as_float(sign | (magnitude == 0x7f ? 0x7ff00000u : widened_bits<3, 7>(magnitude)));
 }
 
-DVM_INLINE float from_e5m2(unsigned byte) {
+DVM_OUTLINED float from_e5m2(unsigned byte) {
   const unsigned magnitude = byte & 0x7fu, sign = (byte & 0x80u) << 24;
   const unsigned special = 0x7f800000u | magnitude << 21;
   return as_float(sign | (magnitude >= 0x7c ? special : widened_bits<2, 15>(magnitude)));

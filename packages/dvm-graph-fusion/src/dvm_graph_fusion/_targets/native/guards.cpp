@@ -1,11 +1,16 @@
 #include "guards.h"
 
 #include "guard_shortcut.h"
+#include "tensors.h"
 
 #include <dlfcn.h>
 
 #include <algorithm>
 #include <cstring>
+
+// Public since Python 3.11, though not in its stable ABI.
+extern "C" void PyThreadState_EnterTracing(PyThreadState*);
+extern "C" void PyThreadState_LeaveTracing(PyThreadState*);
 
 namespace {
 
@@ -344,4 +349,16 @@ PyObject* match_guards(PyObject*, PyObject* const* args, Py_ssize_t count) {
 PyObject* count_shortcuts(PyObject*, PyObject* capsule) {
   const Guards* guards = guards_in(capsule);
   return guards ? PyLong_FromSize_t(guards->shortcut ? guards->shortcut->hits : 0) : nullptr;
+}
+
+PyObject* call_untraced(PyObject*, PyObject* args) {
+  return guarded([&] {
+    PyObject* function = checked(PyTuple_GetItem(args, 0));
+    const Object rest = own(PyTuple_GetSlice(args, 1, PyTuple_Size(args)));
+    PyThreadState* thread = PyThreadState_Get();
+    PyThreadState_EnterTracing(thread);
+    PyObject* result = PyObject_Call(function, rest.get(), nullptr);
+    PyThreadState_LeaveTracing(thread);
+    return result;
+  });
 }

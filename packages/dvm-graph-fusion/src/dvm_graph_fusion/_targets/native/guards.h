@@ -10,8 +10,8 @@ PyObject* make_guards(PyObject*, PyObject* args);
 // failed.
 PyObject* match_guards(PyObject*, PyObject* const* args, Py_ssize_t count);
 
-// Asks the processor for what torch knows of a tensor. The launcher has it.
-void prefetch_tensor(PyObject* tensor);
+// (function, *args). A trace function sees nothing of it, so it runs at its usual speed.
+PyObject* call_untraced(PyObject*, PyObject* args);
 
 // How many matches in a row have taken the shortcut.
 PyObject* count_shortcuts(PyObject*, PyObject* guards);

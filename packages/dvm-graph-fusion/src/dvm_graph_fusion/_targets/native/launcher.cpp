@@ -2,6 +2,7 @@
 // It looks torch's stable C functions up at run time, so one build serves every supported torch.
 #include "cuda_queue.h"
 #include "guards.h"
+#include "tensors.h"
 
 #include <algorithm>
 #include <cstring>
@@ -10,32 +11,11 @@
 #include <type_traits>
 #include <unordered_map>
 
-// Public since Python 3.11, though not in its stable ABI.
-extern "C" void PyThreadState_EnterTracing(PyThreadState*);
-extern "C" void PyThreadState_LeaveTracing(PyThreadState*);
-
 namespace {
 
 constexpr size_t MAX_PLANS = 128;
 
-PyObject *tensor_type, *parameter_type, *reinterpret_tensor;
 PyObject* lookup_error;  // eager raises one of its two bases, depending on the op
-int handle_word;         // of a Python tensor, the one that its `_cdata` gives
-
-TensorHandle handle_of(PyObject* tensor) {
-  const bool is_tensor = Py_IS_TYPE(tensor, reinterpret_cast<PyTypeObject*>(parameter_type)) ||
-                         PyObject_TypeCheck(tensor, reinterpret_cast<PyTypeObject*>(tensor_type));
-  if (!is_tensor) fail(PyExc_TypeError, "expected a tensor");
-  return {reinterpret_cast<void**>(tensor)[handle_word]};
-}
-
-void find_handle_word(PyObject* probe) {
-  const Int bytes = as_int(own(PyObject_GetAttrString(tensor_type, "__basicsize__")).get());
-  void **words = reinterpret_cast<void**>(probe), **end = words + bytes / sizeof *words;
-  void* handle = PyLong_AsVoidPtr(own(PyObject_GetAttrString(probe, "_cdata")).get());
-  handle_word = std::find(words, end, handle) - words;
-  if (words + handle_word == end) throw std::runtime_error("Tensor._cdata");
-}
 
 template <class T>
 void set_constant(Int& word, PyObject* number) {
@@ -55,7 +35,7 @@ struct Allocation {
 struct Launch {
   Kernel kernel;
   void* cuda_function;
-  mutable HotBuild own_build;
+  mutable HotBuild own_build, batch_build;
 };
 
 // One launch; or several small ones for CUDA, none of which depends on another.
@@ -85,6 +65,12 @@ struct Buffers {
   }
 };
 
+struct Call {
+  Object args;
+  Buffers buffers;
+  std::shared_ptr<const Plan> plan;  // null if the reference interpreter must run it
+};
+
 class Launcher {
  public:
   std::string kinds;  // one letter for each argument: tensor, symbol or number
@@ -93,31 +79,56 @@ class Launcher {
   bool starts_early = false;
   std::unordered_map<std::vector<Int>, std::shared_ptr<const Plan>, KeyHash> plans;
 
+  // Takes the arguments of one call, or of several that do not depend on each other.
   PyObject* call(PyObject* args) {
-    if (size_t(PyTuple_Size(args)) != kinds.size())
-      fail(PyExc_TypeError, "the region takes " + std::to_string(kinds.size()) + " arguments");
-    Buffers buffers;
-    std::vector<Int> key;
-    std::shared_ptr<const Plan> plan;
-    if (describe(args, key, buffers)) plan = find_plan(args, key);
-    if (!plan) return PyObject_Call(fall_back.get(), args, nullptr);
+    const size_t given = PyTuple_Size(args), each = kinds.size();
+    if (given != each && (!given || !each || given % each))
+      fail(PyExc_TypeError, "the region takes " + std::to_string(each) + " arguments");
+    std::vector<Call> calls(given == each ? 1 : given / each);
+    for (size_t n = 0; n < calls.size(); ++n) {
+      Call& call = calls[n];
+      call.args = given == each ? borrow(args) : own(PyTuple_GetSlice(args, n * each, (n + 1) * each));
+      std::vector<Int> key;
+      if (describe(call.args.get(), key, call.buffers)) call.plan = find_plan(call.args.get(), key);
+    }
 
     const CudaContextGuard context(cuda_context);
-    allocate_buffers(*plan, args, buffers);
-    if (cuda_context) run_plan_on_cuda(*plan, args, buffers);
-    else run_plan_on_cpu(*plan, args, buffers);
-
-    PyObject* outputs = checked(PyTuple_New(plan->outputs.size()));
-    for (size_t n = 0; n < plan->outputs.size(); ++n) {
-      const size_t buffer = plan->outputs[n];
-      PyObject* output =
-          buffer < kinds.size() ? PyTuple_GetItem(args, buffer) : buffers.objects[buffer];
-      PyTuple_SetItem(outputs, n, Py_NewRef(output));
+    const Object outputs = own(PyList_New(0));
+    for (Call *first = calls.data(), *last, *end = first + calls.size(); first < end; first = last) {
+      last = std::find_if(first, end, [&](const Call& call) { return call.plan != first->plan; });
+      if (first->plan) run(first, last);
+      for (; first < last; ++first) append_outputs(*first, outputs.get());
     }
-    return outputs;
+    return PyList_AsTuple(outputs.get());
   }
 
  private:
+  // Calls of one plan.
+  void run(Call* first, Call* last) const {
+    for (Call* call = first; call < last; ++call) {
+      allocate_buffers(*call->plan, call->args.get(), call->buffers);
+      if (!cuda_context) run_plan_on_cpu(*call->plan, call->args.get(), call->buffers);
+    }
+    if (!cuda_context) return;
+    void* stream = PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get());
+    CudaQueue queue(specialize.get(), stream, starts_early);
+    if (last - first > 1) run_batch_on_cuda(first, last, queue);
+    else run_plan_on_cuda(*first->plan, first->args.get(), first->buffers, queue);
+  }
+
+  void append_outputs(const Call& call, PyObject* outputs) const {
+    if (!call.plan) {
+      const Object results = own(PyObject_Call(fall_back.get(), call.args.get(), nullptr));
+      own(PySequence_InPlaceConcat(outputs, results.get()));
+      return;
+    }
+    for (const size_t buffer : call.plan->outputs) {
+      PyObject* output = buffer < kinds.size() ? PyTuple_GetItem(call.args.get(), buffer)
+                                               : call.buffers.objects[buffer];
+      if (PyList_Append(outputs, output)) throw PythonError{};
+    }
+  }
+
   // Returns false for a tensor that has no plain memory.
   bool describe(PyObject* args, std::vector<Int>& key, Buffers& buffers) const {
     key.reserve(12 * kinds.size());
@@ -127,8 +138,7 @@ class Launcher {
       PyObject* arg = PyTuple_GetItem(args, n);
       if (kinds[n] == 's') key.push_back(as_int(arg));
       if (kinds[n] != 't') continue;
-      PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(arg));
-      if (type != tensor_type && type != parameter_type) return false;
+      if (!is_plain_tensor(arg)) return false;
       const TensorHandle tensor = handle_of(arg);
       if (!(buffers.pointers[n] = tensor.data())) return false;
       tensor.append_layout(key);
@@ -273,9 +283,7 @@ class Launcher {
     }
   }
 
-  void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers) const {
-    void* stream = PyLong_AsVoidPtr(own(PyObject_CallNoArgs(current_stream.get())).get());
-    CudaQueue queue(specialize.get(), stream, starts_early);
+  static void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers, CudaQueue& queue) {
     for (const Stack& stack : plan.stacks) {
       const bool together = stack.size() > 1 && queue.has_stack_machine(plan.stack_machine);
       for (const Launch& launch : stack) {
@@ -284,6 +292,18 @@ class Launcher {
           queue.launch(kernel, launch.cuda_function, launch.own_build);
       }
       queue.flush(plan.stack_machine);
+    }
+  }
+
+  static void run_batch_on_cuda(const Call* first, const Call* last, const CudaQueue& queue) {
+    std::vector<Kernel> kernels;
+    for (const Stack& stack : first->plan->stacks) {
+      for (const Launch& launch : stack) {
+        kernels.clear();
+        for (const Call* call = first; call < last; ++call)
+          kernels.push_back(bound(launch, call->args.get(), call->buffers));
+        queue.launch_batch(kernels, launch.cuda_function, launch.batch_build);
+      }
     }
   }
 };
@@ -335,20 +355,6 @@ PyObject* launcher_plan_count(PyObject* self, PyObject*) {
   return PyLong_FromSize_t(launcher_of(self)->plans.size());
 }
 
-PyObject* link_libraries(PyObject*, PyObject* args) {
-  return guarded([&] {
-    const char* libtorch;
-    PyObject* probe;
-    if (!PyArg_ParseTuple(args, "sOOOO", &libtorch, &tensor_type, &parameter_type,
-                          &reinterpret_tensor, &probe))
-      throw PythonError{};
-    for (PyObject* kept : {tensor_type, parameter_type, reinterpret_tensor}) Py_INCREF(kept);
-    link_torch(libtorch);
-    find_handle_word(probe);
-    return PyLong_FromVoidPtr(handle_of(probe).data());
-  });
-}
-
 PyObject* select_machine(PyObject*, PyObject* name) {
   const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
   return text ? PyBool_FromLong(select_cpu_machine(text)) : nullptr;
@@ -374,51 +380,6 @@ PyObject* verify(PyObject*, PyObject* args) {
     const std::string text =
         for_cuda ? specialization(decoded, decode_for_cuda(kernel, decoded)) : "";
     return PyUnicode_FromString(text.c_str());
-  });
-}
-
-// Whether a written tensor's span of addresses meets another's. `uses` has a letter for each member
-// of the sequence: w for written, r for read, and anything else for what is not a tensor.
-PyObject* overlaps(PyObject*, PyObject* args) {
-  return guarded([&] {
-    const char* uses;
-    Py_ssize_t count;
-    PyObject* sequence;
-    if (!PyArg_ParseTuple(args, "y#O", &uses, &count, &sequence)) throw PythonError{};
-    const Object members = own(PySequence_Tuple(sequence));
-    std::vector<Span> spans;
-    spans.reserve(count);
-    for (Py_ssize_t n = 0; n < count; ++n) {
-      if (uses[n] != 'w' && uses[n] != 'r') continue;
-      const TensorHandle tensor = handle_of(checked(PyTuple_GetItem(members.get(), n)));
-      const Int start = Int(tensor.data()), bytes = tensor.extent();
-      if (start && bytes) spans.push_back({start, start + bytes, uses[n] == 'w'});
-    }
-    return PyBool_FromLong(a_write_overlaps(spans));
-  });
-}
-
-// Of a sequence of tensors, as bytes.
-PyObject* addresses(PyObject*, PyObject* tensors) {
-  return guarded([&] {
-    const Object members = own(PySequence_Tuple(tensors));
-    std::vector<char*> found(PyTuple_Size(members.get()));
-    for (size_t n = 0; n < found.size(); ++n)
-      found[n] = handle_of(PyTuple_GetItem(members.get(), n)).data();
-    return PyBytes_FromStringAndSize(reinterpret_cast<char*>(found.data()), 8 * found.size());
-  });
-}
-
-// (function, *args). A trace function sees nothing of it, so it runs at its usual speed.
-PyObject* call_untraced(PyObject*, PyObject* args) {
-  return guarded([&] {
-    PyObject* function = checked(PyTuple_GetItem(args, 0));
-    const Object rest = own(PyTuple_GetSlice(args, 1, PyTuple_Size(args)));
-    PyThreadState* thread = PyThreadState_Get();
-    PyThreadState_EnterTracing(thread);
-    PyObject* result = PyObject_Call(function, rest.get(), nullptr);
-    PyThreadState_LeaveTracing(thread);
-    return result;
   });
 }
 
@@ -453,11 +414,6 @@ PyMethodDef functions[] = {
 PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
 
 }  // namespace
-
-void prefetch_tensor(PyObject* tensor) {
-  const char* implementation = reinterpret_cast<const char**>(tensor)[handle_word];
-  for (int line = 0; line < 3; ++line) __builtin_prefetch(implementation + 64 * line);
-}
 
 PyMODINIT_FUNC PyInit__native() {
   return guarded([] {

@@ -16,7 +16,7 @@ Int count_tiles(const Kernel& kernel, bool for_cuda);
 int decode_for_cuda(const Kernel& kernel, CudaKernel& decoded);
 
 // The definitions that make cuda_machine.cu into a build for just these steps. They hold no size.
-std::string specialization(const CudaKernel& decoded, int step_count);
+std::string specialization(const CudaKernel& decoded, int step_count, bool for_batch = false);
 int specialized_warp_bytes(const Frame& kernel);
 int shared_bytes(const CudaKernel& decoded);
 

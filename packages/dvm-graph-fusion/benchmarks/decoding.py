@@ -42,6 +42,10 @@ def quantize(model: torch.nn.Module) -> None:
             model.set_submodule(name, Int8Linear(module.weight.detach()))
 
 
+def step(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids, None, None, cache).logits  # Its name differs between versions.
+
+
 class Bench:
     def __init__(self, way: str, device: str) -> None:
         from transformers import StaticCache
@@ -53,10 +57,7 @@ class Bench:
             quantize(self.model)
         self.cache = StaticCache(self.model.config, max_cache_len=CACHE_LENGTH)
         self.tokens = torch.randint(1000, (STEPS, 1, 1), device=device).unbind()
-        self.step = self.eager_step
-
-    def eager_step(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.model(ids, past_key_values=self.cache).logits
+        self.step = self.eager_step = functools.partial(step, self.model, self.cache)
 
     def start(self) -> None:
         self.cache.reset()

@@ -295,6 +295,7 @@ def _unrounded(kernel: Kernel, store: Store) -> Store:
 
 
 def _fits(kernel: Kernel) -> bool:
+    kernel = kernel.pruned(kernel.stores)
     constants = sum(node.op in CONSTANTS for node in kernel.nodes)
     reductions = sum(node.op in REDUCTIONS for node in kernel.nodes)
     return (

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import dvm_graph_fusion as dvm
 
-OPTIMIZER = "clipping + AdamW"
+OPTIMIZERS = {f"clipping + AdamW, {name}": name for name in ("GPT-2", "Llama")}
 FUSED_ADAM = "eager, fused=True"
 
 
@@ -46,7 +46,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "graph network's gather": messages,
     "one row of an 8 MB cache": write_row,
 }
-CASES = (*FUNCTIONS, OPTIMIZER)
+CASES = (*FUNCTIONS, *OPTIMIZERS)
 
 
 def make_inputs(function: Callable[..., Tensor], scale: int) -> list[Tensor]:
@@ -68,7 +68,7 @@ class Bench:
         self.calls: dict[str, Callable[[], Any]] = {}
 
     def prepare(self) -> bool:
-        if self.case == OPTIMIZER:
+        if self.case in OPTIMIZERS:
             self._prepare_optimizers()
         else:
             self._prepare_function(FUNCTIONS[self.case])
@@ -88,24 +88,26 @@ class Bench:
             check(f"{self.case} with {way}", [call() for _ in range(3)][-1], expected, "cpu")
 
     def _prepare_optimizers(self) -> None:
-        """Over GPT-2's parameters in float32. The gradients stay, and are clipped again."""
+        """Over a model's parameters in float32. The gradients stay, and are clipped again."""
         torch.manual_seed(0)
         with torch.device(self.device):
-            model, _ = models.build("GPT-2", "training", self.device)
+            model, _ = models.build(OPTIMIZERS[self.case], "training", self.device)
         before = [parameter.detach() for parameter in model.parameters()]
         gradients = [torch.randn_like(parameter) for parameter in before]
         changes = {}
-        for way in ("eager", FUSED_ADAM, "dvm"):
+        for way in (FUSED_ADAM, "dvm"):
             parameters = [torch.nn.Parameter(old.clone()) for old in before]
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient.clone()
-            optimizer = torch.optim.AdamW(parameters, fused=True if way == FUSED_ADAM else None)
+            optimizer = torch.optim.AdamW(
+                parameters, **{"fused" if way == FUSED_ADAM else "foreach": True}
+            )
             step = functools.partial(clip_and_step, parameters, optimizer)
             call = self.calls[way] = with_backend(step, "dvm" if way == "dvm" else "eager")
             for _ in range(3):
                 call()
             changes[way] = [new.detach() - old for new, old in zip(parameters, before, strict=True)]
-            check(f"{self.case} with {way}", changes[way], changes["eager"], "cpu")
+            check(f"{self.case} with {way}", changes[way], changes[FUSED_ADAM], "cpu")
 
     def measure(self) -> Row:
         timers = {}

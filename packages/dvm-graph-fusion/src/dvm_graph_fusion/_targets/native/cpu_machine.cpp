@@ -74,7 +74,8 @@ class Machine {
     // The gap keeps a load from looking like a recent store to the same offset in another page.
     slot_bytes = sizeof(Int) * pitch * k.tile_rows + 13 * LINE;
     const size_t table_bytes = (k.registers * sizeof(Register) + 63) / 64 * 64;
-    char* memory = scratch.reserve(table_bytes + (k.registers + 1) * slot_bytes);  // one for offsets
+    char* memory =
+        scratch.reserve(table_bytes + (k.registers + 1) * slot_bytes);  // one for offsets
     registers = reinterpret_cast<Register*>(memory);
     slots = memory ? memory + table_bytes : nullptr;
     for (int n = 0; n < k.constant_count; ++n) {
@@ -119,19 +120,20 @@ class Machine {
             leave_loop();
           }
           break;
-#define X(FOLD, FINISH, T, identity, combine)                                         \
+#define X(FOLD, FINISH, T, identity, combine)                                            \
   case FOLD: in += fold(in, T(identity), [](auto a, auto b) { return combine; }); break; \
   case FINISH: finish<T>(*in, [](auto a, auto b) { return combine; }); break;
           DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, T, Out, expression, is_long) \
-  case OPCODE: \
-    in += map_vectors<arity, T, is_long>(in, [](Vector<T> a, Vector<T> b, Vector<T> c) -> Vector<T> { return expression; }); \
+#define X(OPCODE, arity, T, Out, expression, is_long)                                       \
+  case OPCODE:                                                                              \
+    in += map_vectors<arity, T, is_long>(                                                   \
+        in, [](Vector<T> a, Vector<T> b, Vector<T> c) -> Vector<T> { return expression; }); \
     break;
           DVM_VECTOR_OPS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression, is_long)                                          \
-  case OPCODE:                                                                         \
+#define X(OPCODE, arity, In, Out, expression, is_long)                                             \
+  case OPCODE:                                                                                     \
     map_scalars<arity, In, Out, is_long>(*in, [](In a, In b, In c) -> Out { return expression; }); \
     break;
           DVM_SCALAR_OPS(X)
@@ -290,7 +292,8 @@ class Machine {
     for (int row = 0; row < rows; ++row) {
       const Offsets offsets = offsets_of(operand, row, 0);
       auto* target = to + row * row_stride;
-      if (lanes_differ) gather_row<Dtype>(&from.at(row, 0), from.lane_stride, offsets, target, lanes);
+      if (lanes_differ)
+        gather_row<Dtype>(&from.at(row, 0), from.lane_stride, offsets, target, lanes);
       else fill(target, WIDTH, Dtype::widen((&from.at(row, 0))[offsets.data[0]]));
     }
     return {to, rows > 1 ? row_stride : 0, lanes_differ ? WIDTH : 0};
@@ -401,8 +404,7 @@ class Machine {
         if constexpr (IsLong) {
           const int count = least(WIDTH, work.lanes - done);
 #pragma GCC unroll 1
-          for (int n = 0; n < count; ++n)
-            out[done + n] = function(a[n], b[n], c[n]);
+          for (int n = 0; n < count; ++n) out[done + n] = function(a[n], b[n], c[n]);
         } else {
 #pragma GCC ivdep
           for (int n = 0; n < WIDTH; ++n) out[done + n] = function(a[n], b[n], c[n]);

@@ -12,24 +12,24 @@
 #define DVM_BINARY_MATH(X) X(pow, "u10") X(atan2, "u10")
 // clang-format on
 
-#define X(name, accuracy)                                                                    \
-  template <class V>                                                                         \
-  V (*v_linked_##name)(V) =                                                                  \
-      [](V a) { return each_lane([](auto x, auto) { return std::name(x); }, a); };           \
-  template <class V>                                                                         \
-  DVM_INLINE V v_##name(V a) {                                                               \
-    return v_linked_##name<V>(a);                                                            \
+#define X(name, accuracy)                                                          \
+  template <class V>                                                               \
+  V (*v_linked_##name)(V) =                                                        \
+      [](V a) { return each_lane([](auto x, auto) { return std::name(x); }, a); }; \
+  template <class V>                                                               \
+  DVM_INLINE V v_##name(V a) {                                                     \
+    return v_linked_##name<V>(a);                                                  \
   }
 DVM_UNARY_MATH(X)
 #undef X
 
-#define X(name, accuracy)                                                                    \
-  template <class V>                                                                         \
-  V (*v_linked_##name)(V, V) =                                                               \
+#define X(name, accuracy)                                                                       \
+  template <class V>                                                                            \
+  V (*v_linked_##name)(V, V) =                                                                  \
       [](V a, V b) { return each_lane([](auto x, auto y) { return std::name(x, y); }, a, b); }; \
-  template <class V>                                                                         \
-  DVM_INLINE V v_##name(V a, V b) {                                                          \
-    return v_linked_##name<V>(a, b);                                                         \
+  template <class V>                                                                            \
+  DVM_INLINE V v_##name(V a, V b) {                                                             \
+    return v_linked_##name<V>(a, b);                                                            \
   }
 DVM_BINARY_MATH(X)
 #undef X
@@ -51,7 +51,12 @@ void link_math(void* libtorch, void* libmvec) {
 #undef X
   // glibc's are three to five times as fast. Its exp is not: it leaves SIMD for masked scores.
 #define X(name) link_function(v_linked_##name<Real>, libmvec, MVEC_NAME, #name);
-  X(tanh) X(erf) X(sinh) X(cosh) X(asinh) X(acosh)
+  X(tanh)
+  X(erf)
+  X(sinh)
+  X(cosh)
+  X(asinh)
+  X(acosh)
 #undef X
 }
 
@@ -61,12 +66,12 @@ DVM_INLINE V v_fmod(V a, V b) {
   return each_lane([](auto x, auto y) { return std::fmod(x, y); }, a, b);
 }
 
-#define X(name, builtin)                                                                 \
-  DVM_INLINE Real v_##name(Real a) {                                                     \
-    return each_lane([](float x, float) { return __builtin_##builtin##f(x); }, a);       \
-  }                                                                                      \
-  DVM_INLINE Doubles v_##name(Doubles a) {                                               \
-    return each_lane([](double x, double) { return __builtin_##builtin(x); }, a);        \
+#define X(name, builtin)                                                           \
+  DVM_INLINE Real v_##name(Real a) {                                               \
+    return each_lane([](float x, float) { return __builtin_##builtin##f(x); }, a); \
+  }                                                                                \
+  DVM_INLINE Doubles v_##name(Doubles a) {                                         \
+    return each_lane([](double x, double) { return __builtin_##builtin(x); }, a);  \
   }
 X(sqrt, sqrt)
 X(floor, floor)

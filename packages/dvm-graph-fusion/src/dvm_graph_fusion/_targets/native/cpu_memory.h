@@ -33,8 +33,8 @@ DVM_INLINE void with_common_stride(Int stride, Loop loop) {
 
 // `to` is a register: its lanes are contiguous.
 template <class Dtype>
-__attribute__((noinline)) void gather(Grid<const typename Dtype::Stored> from, Grid<typename Dtype::Held> to, int rows,
-            int lanes) {
+__attribute__((noinline)) void gather(Grid<const typename Dtype::Stored> from,
+                                      Grid<typename Dtype::Held> to, int rows, int lanes) {
   int square_rows = 0, square_lanes = 0;
   if constexpr (std::is_same_v<typename Dtype::Held, float> && sizeof(*from.data) > 1) {
     if (from.row_stride == 1 && from.lane_stride != 1) {
@@ -69,8 +69,8 @@ __attribute__((noinline)) void gather(Grid<const typename Dtype::Stored> from, G
 
 // `from` may be the very memory that `to` is, when a load is stored in place.
 template <class Dtype>
-__attribute__((noinline)) void scatter(Grid<const typename Dtype::Held> from, Grid<typename Dtype::Stored> to, int rows,
-             int lanes) {
+__attribute__((noinline)) void scatter(Grid<const typename Dtype::Held> from,
+                                       Grid<typename Dtype::Stored> to, int rows, int lanes) {
   for (int row = 0; row < rows; ++row) {
     const auto* source = &from.at(row, 0);
     auto* target = &to.at(row, 0);
@@ -113,8 +113,10 @@ bool read_offsets(const T* __restrict places, Int stride, int count, const Opera
 template <class Dtype>
 DVM_INLINE void gather_row(const typename Dtype::Stored* from, Int stride, Offsets offsets,
                            typename Dtype::Held* __restrict to, int lanes) {
-  if (!offsets.vary) return gather<Dtype>({from + offsets.data[0], 0, stride}, {to, 0, 1}, 1, lanes);
-  for (int lane = 0; lane < lanes; ++lane, from += stride) to[lane] = Dtype::widen(from[offsets.data[lane]]);
+  if (!offsets.vary)
+    return gather<Dtype>({from + offsets.data[0], 0, stride}, {to, 0, 1}, 1, lanes);
+  for (int lane = 0; lane < lanes; ++lane, from += stride)
+    to[lane] = Dtype::widen(from[offsets.data[lane]]);
 }
 
 // It leaves out the lanes whose offsets are negative.
@@ -122,9 +124,11 @@ template <class Dtype>
 DVM_INLINE void scatter_row(Grid<const typename Dtype::Held> from, Offsets offsets,
                             Grid<typename Dtype::Stored> to, int lanes) {
   if (!offsets.vary) {
-    if (offsets.data[0] >= 0) scatter<Dtype>(from, {to.data + offsets.data[0], 0, to.lane_stride}, 1, lanes);
+    if (offsets.data[0] >= 0)
+      scatter<Dtype>(from, {to.data + offsets.data[0], 0, to.lane_stride}, 1, lanes);
     return;
   }
   for (int lane = 0; lane < lanes; ++lane)
-    if (offsets.data[lane] >= 0) (&to.at(0, lane))[offsets.data[lane]] = Dtype::narrow(from.at(0, lane));
+    if (offsets.data[lane] >= 0)
+      (&to.at(0, lane))[offsets.data[lane]] = Dtype::narrow(from.at(0, lane));
 }

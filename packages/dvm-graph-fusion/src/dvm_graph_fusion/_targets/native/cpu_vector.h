@@ -169,12 +169,10 @@ DVM_INLINE void transpose(Real (&rows)[WIDTH], std::integer_sequence<int, N...>)
       const Real a = rows[row], b = rows[row + WIDTH / 2];
 #ifdef __clang__
       mixed[2 * row] = __builtin_shufflevector(a, b, (N / 2 + N % 2 * WIDTH)...);
-      mixed[2 * row + 1] =
-          __builtin_shufflevector(a, b, ((N + WIDTH) / 2 + N % 2 * WIDTH)...);
+      mixed[2 * row + 1] = __builtin_shufflevector(a, b, ((N + WIDTH) / 2 + N % 2 * WIDTH)...);
 #else
       mixed[2 * row] = __builtin_shuffle(a, b, Bits{(N / 2 + N % 2 * WIDTH)...});
-      mixed[2 * row + 1] =
-          __builtin_shuffle(a, b, Bits{((N + WIDTH) / 2 + N % 2 * WIDTH)...});
+      mixed[2 * row + 1] = __builtin_shuffle(a, b, Bits{((N + WIDTH) / 2 + N % 2 * WIDTH)...});
 #endif
     }
 #pragma GCC unroll 16

@@ -10,13 +10,8 @@
 // before any load or store.
 DVM_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-#if defined(DVM_X_CHAIN)
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#else
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 
@@ -222,23 +217,7 @@ struct Machine : Cursor {
     exchanges = 0;
     leave_loop();
     FOR_EACH(e, E) acc[e] = 0;
-#if defined(DVM_STEPS) && __CUDA_ARCH__ >= 900 && !defined(DVM_X_NOFETCH)
-#define X(number) prefetch_row(k.operands[number]);
-    DVM_MATRICES(X)
-#undef X
-#endif
     wait_for_earlier_kernels();
-  }
-
-  // Memory would sit idle while a small kernel before this one runs. A prefetch is not a read, so
-  // it does not matter if that kernel has yet to write these lines.
-  DVM_MEMBER void prefetch_row(const Operand& operand) const {
-    constexpr int LINE = 128;
-    const int size = item_size(operand.kind);
-    const char* first = reinterpret_cast<char*>(operand.address) + row_offset(operand) * size;
-    const int bytes = in_rows() ? min(k.lanes * size, Int(1 << 14)) : 0;
-    for (int at = threadIdx.x * LINE; at < bytes; at += k.tile_lanes * LINE)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
   }
 
   // The parts of a split reduction take turns, so that together they read memory in order.

@@ -31,23 +31,23 @@ DVM_INLINE double as_double(Int bits) { return __longlong_as_double(bits); }
 DVM_INLINE unsigned bits_of(float value) { return __float_as_uint(value); }
 DVM_INLINE Int bits_of(double value) { return __double_as_longlong(value); }
 
-#define X(name)                                                \
-  DVM_INLINE float v_##name(float a) { return name##f(a); }    \
+#define X(name)                                             \
+  DVM_INLINE float v_##name(float a) { return name##f(a); } \
   DVM_OUTLINED double v_##name(double a) { return name(a); }
 // clang-format off
 X(exp) X(exp2) X(log) X(log2) X(log10) X(log1p) X(erfc) X(rsqrt) X(sqrt) X(floor) X(ceil) X(trunc)
-X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh)
+X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(tanh) X(atanh)
 // clang-format on
 #undef X
 
-#define X(name)                                                              \
-  DVM_INLINE float v_##name(float a, float b) { return name##f(a, b); }      \
+#define X(name)                                                         \
+  DVM_INLINE float v_##name(float a, float b) { return name##f(a, b); } \
   DVM_OUTLINED double v_##name(double a, double b) { return name(a, b); }
 X(pow)
-X(atan2)
 X(copysign)
 #undef X
 
+DVM_OUTLINED double v_atan2(double a, double b) { return atan2(a, b); }
 DVM_INLINE float v_round(float a) { return rintf(a); }
 DVM_INLINE double v_round(double a) { return rint(a); }
 DVM_INLINE float v_abs(float a) { return fabsf(a); }
@@ -61,8 +61,9 @@ DVM_INLINE float polynomial(float x, float sum, Rest... rest) {
   return ((sum = fmaf(sum, x, rest)), ...);
 }
 
-// These two are our own, since NVRTC's give other bits from one version to the next, and a shipped
-// interpreter must agree with the builds of the installed NVRTC. Both are within 3 ulp.
+// These seven are our own, since NVRTC's give other bits from one version to the next, and a
+// shipped interpreter must agree with the builds of the installed NVRTC. The first two are within 3
+// ulp.
 DVM_INLINE float v_erf(float a) {
   // Minimax fits: of erf(a) / a - 1 up to 1, and of log2(erfc(a)) / a from there on.
   const float near = polynomial(a * a, 7.85381e-05f, -0.000801018f, 0.0051883264f, -0.026853811f,
@@ -78,6 +79,54 @@ DVM_INLINE float v_expm1(float a) {
   const float series = polynomial(a, 1.0f / 3628800, 1.0f / 362880, 1.0f / 40320, 1.0f / 5040,
                                   1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f);
   return fabsf(a) < 1.0f ? copysignf(fmaf(series * a, a, a), a) : expf(a) - 1.0f;
+}
+
+// Half of exp(size), which may be finite where the whole is not.
+template <class T>
+DVM_INLINE T half_exp(T size) {
+  const T root = v_exp(0.5f * size);
+  return 0.5f * root * root;
+}
+
+// From here on exp(-a) is lost beside exp(a), as 1 is beside the square of the second.
+constexpr float LARGE_EXPONENT = 20, LARGE_ARGUMENT = 0x1p28f;
+constexpr double LOG_2 = 0.69314718055994531;
+
+template <class T>
+DVM_OUTLINED T v_sinh(T a) {
+  if (v_abs(a) > LARGE_EXPONENT) return v_copysign(half_exp(v_abs(a)), a);
+  const T grown = v_expm1(v_abs(a));
+  return v_copysign(0.5f * (grown + grown / (grown + 1.0f)), a);
+}
+
+template <class T>
+DVM_OUTLINED T v_cosh(T a) {
+  if (v_abs(a) > LARGE_EXPONENT) return half_exp(v_abs(a));
+  const T power = v_exp(v_abs(a));
+  return 0.5f * power + 0.5f / power;
+}
+
+template <class T>
+DVM_OUTLINED T v_asinh(T a) {
+  const T size = v_abs(a);
+  if (size > LARGE_ARGUMENT) return v_copysign(v_log(size) + T(LOG_2), a);
+  return v_copysign(v_log1p(size + a * a / (1.0f + v_sqrt(1.0f + a * a))), a);
+}
+
+template <class T>
+DVM_OUTLINED T v_acosh(T a) {
+  if (a > LARGE_ARGUMENT) return v_log(a) + T(LOG_2);
+  const T excess = a - 1.0f;
+  return v_log1p(excess + v_sqrt(excess) * v_sqrt(a + 1.0f));
+}
+
+DVM_INLINE float v_atan2(float a, float b) {
+  constexpr float PI = 3.14159265f;
+  const float low = fminf(fabsf(a), fabsf(b)), high = fmaxf(fabsf(a), fabsf(b));
+  float angle = atanf(high == 0.0f ? 0.0f : low == high ? 1.0f : low / high);
+  if (fabsf(a) > fabsf(b)) angle = 0.5f * PI - angle;
+  if (__float_as_int(b) < 0) angle = PI - angle;
+  return a != a || b != b ? a + b : copysignf(angle, a);
 }
 
 __device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
@@ -105,9 +154,13 @@ DVM_INLINE double v_minimum(double a, double b) { return a != a || b != b ? a + 
 DVM_INLINE float v_max_abs(float a, float b) { return v_maximum(fabsf(a), fabsf(b)); }
 
 template <class T>
-DVM_INLINE Int v_to_int32(T a) { return int(a); }
+DVM_INLINE Int v_to_int32(T a) {
+  return int(a);
+}
 template <class T>
-DVM_INLINE Int v_to_int64(T a) { return Int(a); }
+DVM_INLINE Int v_to_int64(T a) {
+  return Int(a);
+}
 
 // 16-bit values travel in pairs, the first in the low half.
 DVM_INLINE unsigned pack_bfloat16(float low, float high) {
@@ -199,7 +252,7 @@ DVM_INLINE Int index_out_of_bounds() { return __trap(), 0; }
 // Any elementwise op, on one element. Narrow values integers and doubles go through here.
 DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {
   switch (opcode) {
-#define X(OPCODE, arity, In, Out, expression, is_long)                                               \
+#define X(OPCODE, arity, In, Out, expression, is_long)                                      \
   case OPCODE: {                                                                            \
     const In a = from_word<In>(first), b = from_word<In>(second), c = from_word<In>(third); \
     return to_word(Out(expression));                                                        \

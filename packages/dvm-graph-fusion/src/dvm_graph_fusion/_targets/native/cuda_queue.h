@@ -30,7 +30,8 @@ class CudaQueue {
  private:
   template <class Definitions>
   void improve(HotBuild& build, int elements, Definitions definitions) const;
-  void start_kernel(void* function, const Kernel& kernel, const CudaKernel& decoded, int calls) const;
+  void start_kernel(void* function, const Kernel& kernel, const CudaKernel& decoded,
+                    int calls) const;
   void start(void* function, const void* parameters, const CudaGrid& grid) const;
 
   PyObject* specialize;

@@ -179,24 +179,6 @@ class Decoder {
   }
 };
 
-// If the kernel multiplies matrices by a vector, their operands.
-std::vector<int> matrices_of(const CudaKernel& k, int step_count) {
-  if (k.mode != MODE_ROW || k.rank != 1 || k.splits != 1) return {};
-  std::vector<int> matrices;
-  bool has_vector = false;
-  for (int at = 0; at < step_count; at += words_in(k.steps[at])) {
-    const int handler = k.steps[at] & 255, number = k.steps[at] >> 8 & OPERAND_MASK;
-#define X(NAME) \
-  if (handler == STORE_##NAME) return {};
-    DVM_FLOAT_DTYPES(X)
-#undef X
-    if (handler < LOAD_1_BY_4) continue;
-    if (k.operands[number].strides[0]) matrices.push_back(number);
-    else has_vector = true;
-  }
-  return has_vector ? matrices : std::vector<int>{};
-}
-
 }  // namespace
 
 int decode_for_cuda(const Kernel& kernel, CudaKernel& decoded) {
@@ -260,14 +242,12 @@ std::string specialization(const CudaKernel& k, int step_count, bool for_batch) 
     const std::string operand = "operands[" + std::to_string(n) + "].";
     fix(operand + "kind", k.operands[n].kind);
     fix(operand + "index", k.operands[n].index);
-    if (std::abs(k.operands[n].lane_stride) <= 1) fix(operand + "lane_stride", k.operands[n].lane_stride);
+    if (std::abs(k.operands[n].lane_stride) <= 1)
+      fix(operand + "lane_stride", k.operands[n].lane_stride);
     if (for_batch)
       text += "k." + operand + "address = kernel.addresses[blockIdx.z * " +
               std::to_string(k.operand_count) + " + " + std::to_string(n) + "]; ";
   }
-
-  text += "\n#define DVM_MATRICES(X)";
-  for (const int n : matrices_of(k, step_count)) text += " X(" + std::to_string(n) + ")";
 
   const bool whole_rows = (k.mode == MODE_COLUMN ? k.loops : k.rows) % k.tile_rows == 0;
   const bool whole_tiles = whole_rows && k.lanes % (k.tile_lanes * k.elements) == 0;

@@ -10,7 +10,8 @@ constexpr int MAX_STEPS = 512, MAX_BATCH_ADDRESSES = MAX_STEPS / 2;
 constexpr int PLANE = 32 * 16, NARROW_PLANE = 32 * 8, SPREAD_PLANES = 2;
 constexpr unsigned IS_SPREAD = 1 << 23;
 
-// What a step can do. Ops that are rare, narrow or on eight-byte words share a handler for each sort.
+// What a step can do. Ops that are rare, narrow or on eight-byte words share a handler for each
+// sort.
 // clang-format off
 enum Handler {
 #define X(NAME, ...) APPLY_##NAME,

@@ -44,8 +44,8 @@ DVM_INLINE auto with_dtype(int dtype, Function function) {
 template <class Function>
 DVM_INLINE void with_stored_dtype(int dtype, Function function) {
   switch (dtype) {
-#define X(NAME, ...) \
-  case KIND_##NAME: \
+#define X(NAME, ...)                                                               \
+  case KIND_##NAME:                                                                \
     if constexpr (!is_reading(KIND_##NAME)) return function(Dtype<KIND_##NAME>{}); \
     break;
     DVM_DTYPES(X)

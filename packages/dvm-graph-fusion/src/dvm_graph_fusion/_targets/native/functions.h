@@ -4,9 +4,13 @@
 #pragma once
 
 template <class V>
-DVM_INLINE V v_sigmoid(V a) { return v_quick_reciprocal(1.0f + v_exp(-a)); }
+DVM_INLINE V v_sigmoid(V a) {
+  return v_quick_reciprocal(1.0f + v_exp(-a));
+}
 template <class V>
-DVM_INLINE V v_silu(V a) { return a * v_sigmoid(a); }
+DVM_INLINE V v_silu(V a) {
+  return a * v_sigmoid(a);
+}
 
 template <class V>
 DVM_INLINE V v_silu_slope(V a) {
@@ -19,9 +23,13 @@ constexpr double SQRT_2_OVER_PI = 0.79788456080286536;
 constexpr double GELU_CUBIC = 0.044715;
 
 template <class V>
-DVM_INLINE V normal_cdf(V a) { return 0.5f * (1.0f + v_erf(a * Lane<V>(SQRT_HALF))); }
+DVM_INLINE V normal_cdf(V a) {
+  return 0.5f * (1.0f + v_erf(a * Lane<V>(SQRT_HALF)));
+}
 template <class V>
-DVM_INLINE V v_gelu(V a) { return a * normal_cdf(a); }
+DVM_INLINE V v_gelu(V a) {
+  return a * normal_cdf(a);
+}
 
 template <class V>
 DVM_INLINE V v_gelu_slope(V a) {
@@ -33,7 +41,9 @@ DVM_INLINE V gelu_inner(V a) {
   return v_tanh(Lane<V>(SQRT_2_OVER_PI) * (a + Lane<V>(GELU_CUBIC) * (a * a * a)));
 }
 template <class V>
-DVM_INLINE V v_gelu_tanh(V a) { return 0.5f * a * (1.0f + gelu_inner(a)); }
+DVM_INLINE V v_gelu_tanh(V a) {
+  return 0.5f * a * (1.0f + gelu_inner(a));
+}
 
 template <class V>
 DVM_INLINE V v_gelu_tanh_slope(V a) {
@@ -49,7 +59,9 @@ DVM_INLINE V v_corrected_squares(V squares, V excess, float cancelled) {
 }
 
 template <class V>
-DVM_INLINE V v_trunc_div(V a, V b) { return v_trunc(a / b); }
+DVM_INLINE V v_trunc_div(V a, V b) {
+  return v_trunc(a / b);
+}
 
 // Python's % and //. Going through fmod keeps them right where a / b rounds up to a whole number.
 template <class V>

@@ -14,6 +14,7 @@
 namespace {
 
 constexpr size_t MAX_PLANS = 128;
+constexpr Int SMALL_BYTES = 1 << 14, ALIGNMENT = 64;
 
 PyObject* lookup_error;  // eager raises one of its two bases, depending on the op
 
@@ -60,6 +61,10 @@ struct KeyHash {
 struct Buffers {
   std::vector<PyObject*> objects;
   std::vector<char*> pointers;
+  void make_room(const Plan& plan) {
+    objects.resize(plan.buffer_count);
+    pointers.resize(plan.buffer_count);
+  }
   ~Buffers() {
     for (PyObject* object : objects) Py_XDECREF(object);
   }
@@ -87,14 +92,16 @@ class Launcher {
     std::vector<Call> calls(given == each ? 1 : given / each);
     for (size_t n = 0; n < calls.size(); ++n) {
       Call& call = calls[n];
-      call.args = given == each ? borrow(args) : own(PyTuple_GetSlice(args, n * each, (n + 1) * each));
+      call.args =
+          given == each ? borrow(args) : own(PyTuple_GetSlice(args, n * each, (n + 1) * each));
       std::vector<Int> key;
       if (describe(call.args.get(), key, call.buffers)) call.plan = find_plan(call.args.get(), key);
     }
 
     const CudaContextGuard context(cuda_context);
     const Object outputs = own(PyList_New(0));
-    for (Call *first = calls.data(), *last, *end = first + calls.size(); first < end; first = last) {
+    for (Call *first = calls.data(), *last, *end = first + calls.size(); first < end;
+         first = last) {
       last = std::find_if(first, end, [&](const Call& call) { return call.plan != first->plan; });
       if (first->plan) run(first, last);
       for (; first < last; ++first) append_outputs(*first, outputs.get());
@@ -105,6 +112,7 @@ class Launcher {
  private:
   // Calls of one plan.
   void run(Call* first, Call* last) const {
+    if (last - first > 1) allocate_shared(first, last);
     for (Call* call = first; call < last; ++call) {
       allocate_buffers(*call->plan, call->args.get(), call->buffers);
       if (!cuda_context) run_plan_on_cpu(*call->plan, call->args.get(), call->buffers);
@@ -225,11 +233,31 @@ class Launcher {
     }
   }
 
+  // To allocate a small temporary costs more than to compute it, so calls share one tensor.
+  void allocate_shared(Call* first, Call* last) const {
+    const Plan& plan = *first->plan;
+    for (const auto& [buffer, arguments, donor, bytes] : plan.allocations) {
+      const bool is_output = std::count(plan.outputs.begin(), plan.outputs.end(), buffer);
+      if (is_output || donor >= 0 || bytes > SMALL_BYTES) continue;
+      const Int pitch = (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+      // An element has at least one byte.
+      const Object shared =
+          own(PyObject_CallFunction(allocate.get(), "(L)(i)O", pitch * (last - first), 1,
+                                    PyTuple_GetItem(arguments.get(), 2)));
+      char* start = handle_of(shared.get()).data();
+      for (Call* call = first; call < last; ++call, start += pitch) {
+        call->buffers.make_room(plan);
+        call->buffers.objects[buffer] = Py_NewRef(shared.get());
+        call->buffers.pointers[buffer] = start;
+      }
+    }
+  }
+
   void allocate_buffers(const Plan& plan, PyObject* args, Buffers& buffers) const {
-    buffers.objects.resize(plan.buffer_count);
-    buffers.pointers.resize(plan.buffer_count);
+    buffers.make_room(plan);
     for (const auto& [buffer, arguments, donor, bytes] : plan.allocations) {
       PyObject*& tensor = buffers.objects[buffer];
+      if (tensor) continue;
       if (donor < 0) {
         tensor = checked(PyObject_Call(allocate.get(), arguments.get(), nullptr));
         buffers.pointers[buffer] = handle_of(tensor).data();
@@ -283,7 +311,8 @@ class Launcher {
     }
   }
 
-  static void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers, CudaQueue& queue) {
+  static void run_plan_on_cuda(const Plan& plan, PyObject* args, const Buffers& buffers,
+                               CudaQueue& queue) {
     for (const Stack& stack : plan.stacks) {
       const bool together = stack.size() > 1 && queue.has_stack_machine(plan.stack_machine);
       for (const Launch& launch : stack) {
@@ -297,6 +326,7 @@ class Launcher {
 
   static void run_batch_on_cuda(const Call* first, const Call* last, const CudaQueue& queue) {
     std::vector<Kernel> kernels;
+    kernels.reserve(last - first);
     for (const Stack& stack : first->plan->stacks) {
       for (const Launch& launch : stack) {
         kernels.clear();

@@ -82,4 +82,3 @@ PyObject* addresses(PyObject*, PyObject* tensors) {
     return PyBytes_FromStringAndSize(reinterpret_cast<char*>(found.data()), 8 * found.size());
   });
 }
-

@@ -22,7 +22,8 @@ Int ceil_div(Int a, Int b) { return (a - 1) / b + 1; }
 
 Int times(Int a, Int b) {
   Int product;
-  require(!__builtin_mul_overflow(a, b, &product) && within(product, -MAX_PRODUCT, MAX_PRODUCT), "a size overflows");
+  require(!__builtin_mul_overflow(a, b, &product) && within(product, -MAX_PRODUCT, MAX_PRODUCT),
+          "a size overflows");
   return product;
 }
 
@@ -263,7 +264,8 @@ class CodeChecker {
   void check_elementwise(int at, int arity, Type input, Type output) {
     const Instruction& in = k.code[at];
     const bool accumulates = input == FLOAT && output == FLOAT && !(in.flags & FLAG_NARROW);
-    require(bool(in.flags & FLAG_WORDS) == (input != FLOAT || output != FLOAT), "a wrong type flag");
+    require(bool(in.flags & FLAG_WORDS) == (input != FLOAT || output != FLOAT),
+            "a wrong type flag");
     const unsigned sources[] = {in.a, in.b, in.c};
     for (int n = 0; n < 3; ++n) {
       if (n < arity) read(in, sources[n], input, accumulates && (n == 0 || sources[n] == in.a));

@@ -39,7 +39,13 @@ pytestmark = pytest.mark.slow
 
 OPS = [op for op in op_db if op.name in NAMES and op.variant_test_name not in OTHER_VARIANTS]
 # Given an infinity, eager's running mean and folded weights give NaN where the formula does not.
-INFINITY_FOR_NAN = ("var_mean", "std_mean", "native_layer_norm", "nn.functional.group_norm")
+INFINITY_FOR_NAN = (
+    "var_mean",
+    "std_mean",
+    "native_layer_norm",
+    "nn.functional.group_norm",
+    "nn.functional.batch_norm",
+)
 # Given NaN or -0.0, the vector and scalar loops of these CPU kernels disagree.
 TWO_LOOPS = [
     f"{name}_backward"
@@ -296,7 +302,17 @@ class OneLoop(TorchDispatchMode):
         return op(*tree_map_only(torch.Tensor, lambda x: torch.stack([x] * 128), args))[0]
 
 
+def is_within_eagers_error(ours, eager, truth):
+    """A 16-bit gradient is a sum of several rounded steps, which we round at fewer places.
+
+    Where its terms cancel, either may be nearer by chance. So eager's worst element is the bound.
+    """
+    worst = (eager.double() - truth).abs().nan_to_num(0, 0, 0).max()
+    return (ours.double() - truth).abs() <= worst
+
+
 def compare(op, call, function, tensors, actual):
+    is_backward = any(tensor.requires_grad for tensor in tensors_in(call))
     expected = tree_leaves(function(*tensors))
     for number, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
 
@@ -311,6 +327,8 @@ def compare(op, call, function, tensors, actual):
         for is_scalar in () if good.all() else (True, False):
             with OneLoop(is_scalar):
                 good |= is_acceptable(ours, tree_leaves(function(*tensors))[number], precise)
+        if is_backward and eager.element_size() == 2 and not good.all():
+            good |= is_within_eagers_error(ours, eager, precise())
         if op.name in INFINITY_FOR_NAN:
             good |= eager.isnan() & ours.isinf()
         if op.name == "nn.functional.rms_norm" and eager.is_cuda:

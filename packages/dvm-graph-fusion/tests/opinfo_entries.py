@@ -86,6 +86,7 @@ TRACED_AS = {
 UNREACHED = {
     "aten._fused_rms_norm": "the entry for rms_norm reaches it on CUDA",
     "aten._scaled_dot_product": "it needs a mask that other ops make, as in test_decoding.py",
+    "aten._weight_int8pack_mm.": "PyTorch has no entry for it, so test_decoding.py tries it",
     "aten.isfinite.": "only Ascend keeps it whole",
     "aten.matmul.": "only Ascend keeps it whole",
     "aten.scatter.value": "no sample writes just one element in each row",

@@ -141,7 +141,7 @@ SAVED = ("mean", "rstd", "save_mean", "save_invstd")
 # These are torch_npu's, and are tested on its rigs.
 ON_ASCEND = [name for name in RULES if name.startswith("npu.") or name == "aten.matmul.default"]
 # Attention is taken only with a mask that other ops make. test_decoding.py tries it.
-NAMES = [name for name in RULES if name not in ON_ASCEND and not RULES[name].looks_back]
+NAMES = [name for name in RULES if name not in ON_ASCEND and "attention" not in name]
 
 
 def op_named(name):

@@ -46,6 +46,11 @@ def test_one_number_in_both_precisions(device):
         check(function, x, torch.tensor(0.1, dtype=torch.float64, device=number_device), **PRECISE)
 
 
+def test_a_float64_result_as_a_number_for_float32(device):
+    x, y = sample((6, 3), torch.float64, device), sample((5,), device=device)
+    check(lambda x, y: torch.maximum(y, x.amax()), x, y)
+
+
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_float8_rounds_and_overflows_as_eager(device, dtype):
     every = torch.arange(256, device=device).byte().view(dtype)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import DEVICES, assert_same, check, compiled, fused_ops, reasons, sample
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.offset_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS
@@ -179,7 +180,9 @@ def test_max_pooling_saves_only_bytes(arguments, layout, device):
         return F.max_pool2d(x * 2, *arguments)
 
     x, fused = with_ties(image(device, layout=layout)), compiled(pool, "fuse")
-    assert_same(trained(fused, x), trained(pool, x))
+    # On CUDA, eager's channels-last kernel loses the gradient of a window of minus infinities.
+    expected = trained(pool, x.contiguous() if device == "cuda" else x)
+    assert_same(trained(fused, x), tree_map(lambda t: t.contiguous(memory_format=layout), expected))
     if (device, layout) == ("cpu", torch.channels_last) and arguments in OVERLAPPING:
         assert "faster" in reasons()["aten.max_pool2d_with_indices.default"]
         return
@@ -291,7 +294,8 @@ WHOLE = {
 def test_tracing_predicts_the_strides_of_atens_resizing(mode, rank, device):
     x = sample((2, *[6] * rank, 3), device=device).movedim(-1, 1)
     function = with_gradient(lambda x: F.interpolate(x, scale_factor=2, mode=mode))
-    with enable_python_dispatcher(), keeping_ops_whole():
+    one_thread = torch.autograd.set_multithreading_enabled(False)  # as under AOTAutograd
+    with one_thread, enable_python_dispatcher(), keeping_ops_whole():
         (results,) = make_fx(function, tracing_mode="symbolic")(x).graph.output_node().args
     traced = [tuple(map(int, node.meta["val"].stride())) for node in results]
     assert traced == [result.stride() for result in function(x)]

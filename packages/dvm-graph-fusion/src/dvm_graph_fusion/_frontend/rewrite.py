@@ -59,15 +59,7 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
         )
     if donate:
         donations = Donations(partition.order, arguments, lowering.describe)
-        for group, program in programs.items():
-            pairs = zip(program.outputs, group.outputs, strict=True)
-            outputs = tuple(
-                out._replace(target=donations.target(group, node))
-                if group.target.aborts_on_faults or _is_stored_after_checks(program, out)
-                else out
-                for out, node in pairs
-            )
-            programs[group] = replace(program, outputs=outputs, donated=donations.donated(group))
+        programs = {group: _overwriting(one, group, donations) for group, one in programs.items()}
 
     declined = _declined(partition, reasons)
     for node in reasons if donate else ():
@@ -81,6 +73,18 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     _rebuild(graph, partition, in_batches(partition.order[:-1], programs, arguments), add_call)
     refused = [node for node, reason in reasons.items() if isinstance(reason, RefusedError)]
     return Outcome(list(programs.values()), declined, refused)
+
+
+def _overwriting(program: Program, group: Group, donations: Donations) -> Program:
+    # A tensor that is passed as a number has no memory to give.
+    tensors = {value.attr[0] for value in program.arguments if value.op == "tensor"}
+    outputs = []
+    for output, node in zip(program.outputs, group.outputs, strict=True):
+        target = donations.target(group, node)
+        is_safe = group.target.aborts_on_faults or _is_stored_after_checks(program, output)
+        outputs.append(output._replace(target=target) if is_safe and target in tensors else output)
+    donated = tuple(position for position in donations.donated(group) if position in tensors)
+    return replace(program, outputs=tuple(outputs), donated=donated)
 
 
 def _is_stored_after_checks(program: Program, output: Output) -> bool:

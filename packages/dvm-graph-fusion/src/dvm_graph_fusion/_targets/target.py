@@ -58,6 +58,12 @@ class EagerKernels:
     mixes_norms: bool = True
     """LayerNorm and GroupNorm take a 16-bit input with float32 parameters."""
     pools_integers: bool = False
+    vectorises_channels: bool = False
+    """Pooling and resizing use SIMD only over channels that lie side by side."""
+    misplaces_empty_maxima: bool = False
+    """Channels-last max pooling gives the index 0 for any window that is all minus infinity."""
+    always_contracts: bool = False
+    """Every build joins a multiply and an add where it can."""
     has_matmul: bool = False
     """``@`` has a kernel of its own, so it is not traced into mm or bmm."""
 

@@ -11,6 +11,7 @@ from ..._ir.dtypes import FLOAT32, INT64
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape
 from ..call import Call
+from ..channels_last import is_channels_last
 from ..offset_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS
 from .operands import RefusedError, Takes
 from .registry import Role, rule
@@ -35,6 +36,8 @@ def max_pool(
     down, across = windows_of(image.shape, call.shape, window, stride, padding, dilation, ceil_mode)
     if call.results[1] is None:
         return _maxima(call, image, down, across, (0, 0))
+    if call.target.eager.misplaces_empty_maxima and is_channels_last(call.result):
+        raise DeclinedError("a channels-last image, for whose indices eager's kernels differ")
     height, width = image.shape[-2:]
     if (
         type(height) is not int

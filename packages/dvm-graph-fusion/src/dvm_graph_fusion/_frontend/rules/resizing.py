@@ -210,7 +210,7 @@ def _neighbours(
         steps = _last(call, side.new_length)
         point = results * steps.apply("gt", 0).apply("where", last / steps, 0)
     else:  # In float64 the product is exact, as it is when contracted with the subtraction.
-        is_contracted = call.target.device.type != "cpu" or _contracts_on_the_cpu()
+        is_contracted = call.target.eager.always_contracts or _contracts_on_the_cpu()
         dtype = FLOAT64 if is_contracted else FLOAT32
         point = (results + 0.5).to(dtype) * _scale(call, side).to(dtype) - 0.5
         point = point.to(FLOAT32).apply("maximum", 0)

@@ -118,7 +118,7 @@ def block_sums(term: Term, blocks: Mapping[int, tuple[Size, int]]) -> Term:
 
 def is_vectorised_by_aten(call: Call) -> bool:
     """Its CPU kernels for images are so only over four or more channels that lie side by side."""
-    if call.target.device.type != "cpu" or not is_channels_last(call.result):
+    if not call.target.eager.vectorises_channels or not is_channels_last(call.result):
         return False
     return _compat.size_hint(call.result.shape[1]) >= 4
 

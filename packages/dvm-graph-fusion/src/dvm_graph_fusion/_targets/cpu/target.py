@@ -17,6 +17,7 @@ class CpuTarget(Target):
         varies_in_float64=True,
         clamp_keeps_zeros=True,
         pools_integers=True,
+        vectorises_channels=True,
     )
     has_plain_strides = batches_calls = dequantizes_in_loads = True
     # MKL does not use its best kernels on AMD's processors.

@@ -30,6 +30,8 @@ class CudaTarget(Target):
         rounds_thresholds=True,
         multiplies_by_a_sixth=True,
         mixes_norms=False,
+        misplaces_empty_maxima=True,
+        always_contracts=True,
     )
     stacked_points = SMALL_WORK
     tensor_core_dtypes = (torch.float16, torch.bfloat16)

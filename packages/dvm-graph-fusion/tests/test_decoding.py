@@ -256,5 +256,5 @@ def test_a_llama_step_is_only_machine_kernels(device):
     options |= {"return_dict_in_generate": True, "output_logits": True}
     logits = [model.generate(prompt, **options).logits for model in (fused, eager)]
     assert_same(*logits, atol=1e-4, rtol=1e-4)
-    assert set(reasons()) == {"aten.copy_.default"}  # of each cache onto itself
+    assert not reasons()
     assert not kernels_over(512)

@@ -41,7 +41,7 @@ def gated_regression(logits, truths, labels):
 
 def work_left():
     """An allocation is no work, and nor is the copy of a tensor that a region wrote in place."""
-    return reasons().keys() - {"aten.empty_like.default", "aten.copy_.default"}
+    return reasons().keys() - {"aten.empty_like.default"}
 
 
 def batch(device):

@@ -165,7 +165,7 @@ def test_cross_entropy(device, reduction):
 
 def test_bad_integers_get_eagers_errors():
     x, target = sample((4, 5)), torch.tensor([0, 1, 5, 2])
-    with pytest.raises(IndexError, match="out of bounds"):
+    with pytest.raises(IndexError, match="out of range"):
         Fused(lambda x, t: F.cross_entropy(x, t), x, target)(x, target)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         Fused(lambda a, b: a // b, target, target)(target, target)

@@ -105,7 +105,7 @@ def test_a_label_or_a_place_out_of_range_raises(place):
     x, labels = sample((6, 9)), torch.zeros(6, dtype=torch.int64)
     for function in (lambda x, y: F.nll_loss(x, y), lambda x, y: x.scatter(1, y[:, None], 1.0)):
         fused = check(function, x, labels)
-        with pytest.raises((IndexError, RuntimeError)):
+        with pytest.raises(RuntimeError):
             fused(x, torch.tensor([0, 1, 2, place, 4, 5]))
 
 
@@ -118,7 +118,7 @@ def test_binary_cross_entropy_refuses_what_is_not_a_probability(wrong, route):
     assert "binary_cross_entropy" in fused_ops()
     bad = torch.tensor([0.0, wrong, 1.0])
     for operands in ((bad, good), (good, bad)):
-        with pytest.raises((IndexError, RuntimeError)):
+        with pytest.raises(RuntimeError):
             loss(*operands)
 
 

@@ -123,8 +123,7 @@ def test_a_dynamic_size_of_zero():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: sample((3,), torch.float64), "dtype float64"),
-        (lambda: sample((3,), torch.int8), "dtype int8"),
+        (lambda: sample((3,), torch.int32).to(torch.uint16), "dtype uint16"),
         (lambda: torch.randn(3, dtype=torch.complex64), "dtype complex64"),
         (lambda: sample((2,) * 9), "more than 8 dims"),
         (lambda: sample((0, 3)), "an empty tensor"),

@@ -77,7 +77,7 @@ def register(number):
         (first_operand("address", 1), "out of bounds"),
         (first_operand("buffer", 99), "unknown buffer"),
         (first_operand("kind", 99), "unknown dtype"),
-        (first_operand("lane_stride", -1), "negative stride"),
+        (first_operand("lane_stride", -1), "out of bounds"),
         (first_instruction(999, 0, 0, 0, 0, 0), "unknown opcode"),
         (first_instruction(0, 0, register(1023), 0, 1, 0), "no such register"),
         (first_instruction(0, 0, register(0), 0, 19, 0), "no such operand"),
@@ -100,6 +100,8 @@ def test_malformed_bytecode_is_refused(damage, problem):
         lambda x, n: (x.long() // n).sum(0),
         lambda x, n: (x[:, :40] + x.index_select(1, n[:40])).softmax(1),
         lambda x, n: x.t().index_select(0, n[:40]).exp(),
+        lambda x, n: (x.flip(0, 1).double() * n).prod(0),
+        lambda x, n: (x.view(torch.int32).flip(1) >> n).to(torch.float8_e5m2),
     ],
 )
 def test_randomly_damaged_bytecode_is_refused_or_harmless(function):
@@ -138,7 +140,7 @@ def test_wrong_arguments_are_a_clear_error():
         with pytest.raises(ValueError, match=r"argument 0 of dvm_\w+ must have"):
             region._run(wrong)
     with pytest.raises(TypeError, match="takes 1 arguments"):
-        region._run(x, x)
+        region._run()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -14,10 +14,11 @@ from .._options import Options
 from .batching import in_batches
 from .description import Description
 from .donation import Donations
-from .effects import in_place_scatter, op_name
+from .effects import copy_operands, in_place_scatter, op_name
 from .lowering import Lowering, Support
 from .partition import Group, Partition, partition_nodes
 from .rules import Role
+from .rules.activations import drop_empty_buffers
 from .rules.operands import RefusedError
 from .rules.writes import close_gaps
 
@@ -39,6 +40,7 @@ class Outcome(NamedTuple):
 def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: bool) -> Outcome:
     """``donate`` lets regions overwrite dead arguments, if nobody else plans the graph's memory."""
     close_gaps(graph)
+    drop_empty_buffers(graph)
     lowering = Lowering(graph, options.deny, may_overwrite=donate)
     nodes = list(graph.nodes)
     supports, reasons = _classify(nodes, lowering)
@@ -61,6 +63,11 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
         donations = Donations(partition.order, arguments, lowering.describe)
         programs = {group: _overwriting(one, group, donations) for group, one in programs.items()}
 
+    for group, program in programs.items():
+        for output, node in zip(program.outputs, group.outputs, strict=True):
+            for user in node.users if output.target is not None else ():
+                if copy_operands(user):  # The region writes into the target itself.
+                    reasons.pop(user, None)
     declined = _declined(partition, reasons)
     for node in reasons if donate else ():
         in_place = in_place_scatter(node.target)

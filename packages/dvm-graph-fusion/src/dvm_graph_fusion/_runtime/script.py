@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._ir.program import Program
+from .._ir.program import INDEXED, Program
 from .._ir.reference import interpret, torch_dtype
 from .._ir.sizes import contiguous_strides, evaluate_all
 from .region import region_for
@@ -30,8 +30,12 @@ def _random_arguments(program: Program, example: Sequence[Any]) -> list[Any]:
         raise ValueError(f"the example has {len(example)} arguments, not {len(program.arguments)}")
     generator = torch.Generator().manual_seed(0)
     sizes = [program.values[v.args[1]] for v in program.values if v.op == "checked_index"]
-    bound = int(min([3, *(size.number for size in sizes if size.op == "constant")]))
     args = [DEFAULT_SIZE if given is None else given for given in example]
+    lengths = [
+        program.values[v.args[0]].shape[v.attr[0]] for v in program.values if v.op in INDEXED
+    ]
+    lengths += [int(size.number) for size in sizes if size.op == "constant"]
+    bound = min([3, *evaluate_all(lengths, args)])
     for position, value in enumerate(program.arguments):
         dtype = torch_dtype(value.dtype)
         if value.op == "scalar" and dtype.is_floating_point:

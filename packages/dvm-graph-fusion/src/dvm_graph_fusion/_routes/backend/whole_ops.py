@@ -25,12 +25,13 @@ _KEEPING_LAYOUT = (
     *("upsample_bilinear2d", "upsample_trilinear3d"),
 )
 _LOSSES = ("multi_margin_loss", "multilabel_margin_loss_forward")
+_SHRINKS = ("hardshrink", "softshrink")
 
 
 @contextlib.contextmanager
 def keeping_ops_whole() -> Iterator[None]:
     aten = torch.ops.aten
-    whole = {getattr(aten, name).default for name in (*_RESIZING, *_LOSSES)}
+    whole = {getattr(aten, name).default for name in (*_RESIZING, *_LOSSES, *_SHRINKS)}
     # ATen's own step from `vec` to `default` would fix every dynamic size.
     forwarded = {
         getattr(aten, name).vec: functools.partial(_resize, getattr(aten, name).default)

@@ -304,7 +304,8 @@ class Launcher {
         status = run_on_cpu(kernel);
         Py_END_ALLOW_THREADS
         if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
-        if (status == FAULT_INDEX) fail(PyExc_IndexError, "Target is out of bounds.");
+        if (status == FAULT_INDEX)
+          fail(lookup_error, "Target is out of bounds, or a probability is not within [0, 1]");
         if (status == FAULT_LOOKUP) fail(lookup_error, "index out of range in self");
         if (status) fail(PyExc_RuntimeError, "not enough memory for the CPU machine's registers");
       }

@@ -43,6 +43,7 @@ EXCEPTIONS = (
     "eager rounds the steps of a 16-bit rounded division",
     "decimals of a 16-bit value",
     "an integer power",
+    "an angle in 16 bits",
     "arithmetic on a bool",
     "an operand that is not a float",
     "padding that is negative",

@@ -90,6 +90,19 @@ def test_bit_casts_keep_every_bit(device, whole, real):
     check(lambda x: (x & 63).view(real).double() * 2, bits, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, *FLOAT8], ids=str)
+def test_moves_keep_the_bits_of_every_nan(device, dtype):
+    def function(x, rows):
+        return torch.cat([x, x[1:].t().contiguous().t()]), x.index_select(0, rows)
+
+    bits = torch.arange(2**16, device=device).short().view(256, 256)
+    args = bits.view(dtype), torch.randperm(256, device=device)
+    fused = Fused(function, *args)
+    for ours, eager in zip(fused(*args), function(*args), strict=True):
+        assert torch.equal(ours.view(torch.uint8), eager.view(torch.uint8))
+    assert not fused.left
+
+
 def test_a_bit_cast_never_lends_its_memory_to_another_dtype(device):
     def function(a, b):
         return (a @ b).view(torch.int16) + 1

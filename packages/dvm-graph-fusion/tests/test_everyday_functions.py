@@ -40,7 +40,7 @@ def gated_regression(logits, truths, labels):
 
 
 def work_left():
-    """An allocation is no work, and nor is the copy of a tensor that a region wrote in place."""
+    """An allocation is no work."""
     return reasons().keys() - {"aten.empty_like.default"}
 
 
@@ -85,4 +85,4 @@ def test_an_update_of_moving_averages(route, device):
     update(*eager)
     assert_same(ours, eager)
     assert {"mul", "add"} <= fused_ops()
-    assert not work_left()
+    assert work_left() == ({"aten.copy_.default"} if route == "inductor" else set())

@@ -224,3 +224,27 @@ def test_rows_beyond_the_tensor_check_no_label(device):
         return own, F.cross_entropy(x, labels - 1, reduction="none")
 
     check(losses, sample((3, 3), device=device), torch.tensor([1, 3, 2], device=device))
+
+
+@pytest.mark.parametrize("pick", [lambda y, j: y[:, j], lambda y, j: y[:, :2] + j])
+def test_a_division_by_zero_raises_where_it_is_not_picked(pick):
+    args = sample((5, 4), torch.int64), torch.tensor([1, 2, 0, 3]), torch.tensor([0, 1])
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        Fused(lambda x, divisors, j: pick(x // divisors + 1, j), *args)(*args)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_index_from_a_column_reduction_is_checked_only_when_whole(device):
+    def function(x):
+        rows = x.amax(0, keepdim=True).long()
+        return torch.zeros(9, 300, device=device).scatter(0, rows, 1.0), rows % (rows + 1)
+
+    x = -50 * torch.ones(70, 300, device=device)
+    x[33] = torch.arange(300) % 9
+    check(function, x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gather_whose_stride_is_a_difference_of_dynamic_sizes(device):
+    args = sample((6, 5, 4), device=device), torch.tensor([0, -1, 0], device=device)
+    check(lambda x, i: (x[None, :, :, 1:] * 2)[i, i], *args, dynamic=True)

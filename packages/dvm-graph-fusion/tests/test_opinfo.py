@@ -228,8 +228,17 @@ def tensors_in(results):
     return [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
 
 
+def would_abort(op, tensors):
+    """Eager's CUDA kernel asserts, which ends all work on the device."""
+    if op.name != "nn.functional.binary_cross_entropy" or not tensors[0].is_cuda:
+        return False
+    return not all(((x >= 0) & (x <= 1)).all() for x in tensors[:2])
+
+
 def run_sample(op, call):
     function, tensors = as_function(op, call)
+    if would_abort(op, tensors):
+        return "refused by eager"
     try:
         function(*tensors)
     except REFUSALS:
@@ -249,6 +258,8 @@ def run_sample(op, call):
 
 def run_backward(op, call):
     forward, given = as_function(op, call)
+    if would_abort(op, given):
+        return "refused by eager"
     try:
         flowing = [result for result in tensors_in(forward(*given)) if result.requires_grad]
     except REFUSALS:

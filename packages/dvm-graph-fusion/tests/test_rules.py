@@ -144,6 +144,12 @@ def outcome(name, dtype, arguments, device, fake_mode):
     if is_division and not expected[0].is_floating_point() and not torch.as_tensor(args[1]).all():
         return "arbitrary"  # on CUDA, where dividing by zero does not raise
     is_exact = name.split(".")[1] in EXACT and arguments.get("alpha", 1) in (0, 1, 2)
+    if device == "cuda" and name == "aten.scatter_add.default":
+        is_exact = (
+            False  # Eager adds 16-bit values in pairs, which takes a neighbour's -0.0 to 0.0.
+        )
+    if device == "cuda" and "nll_loss2d_forward" in name and arguments["reduction"] == 0:
+        del expected[1]  # Eager leaves the total weight unset.
     dtypes = [tensor.dtype for tensor in tensors]
     results = run([torch.ones(1, device=device), *tensors])
     for ours, eager in zip(results, expected, strict=False):

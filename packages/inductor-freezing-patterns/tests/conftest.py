@@ -31,11 +31,10 @@ def vector_kernels(_scalar_kernels):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+def device(request):
     """Makes the device the default for new tensors."""
     if request.param == "cpu":
         yield "cpu"
         return
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with torch.device("cuda"):
+    with torch.device("cuda"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield "cuda"

@@ -8,7 +8,7 @@ import enum
 from ctypes import c_int, c_longlong, c_short, c_ubyte, c_uint, c_ushort
 from typing import Any, ClassVar, NamedTuple
 
-from .._ir.dtypes import DTYPES, READINGS, REGISTER_TYPES, DType, RegisterType
+from .._ir.dtypes import DTYPES, RAW_BITS, READINGS, REGISTER_TYPES, DType, RegisterType
 from .._ir.ops import OPS, REDUCTIONS
 
 MAX_AXES = 6
@@ -43,6 +43,7 @@ KINDS: tuple[Kind, ...] = (
     *(Place.NONE, Place.ACCUMULATOR),
     *DTYPES.values(),
     *READINGS,
+    *RAW_BITS.values(),
     *(Place.POSITION, Place.NARROW, Place.CONSTANT),
 )
 KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
@@ -81,7 +82,7 @@ class Variant(NamedTuple):
 
 def is_read_directly(dtype: DType) -> bool:
     """Whether the op table's ``direct`` ops take a load of this dtype without a copy."""
-    return dtype.is_reduced and dtype.size == 2
+    return dtype.is_reduced and dtype.size == 2 and dtype.name in DTYPES
 
 
 ELEMENTWISE_VARIANTS = [

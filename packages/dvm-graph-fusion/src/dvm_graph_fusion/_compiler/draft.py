@@ -189,7 +189,8 @@ class Draft:
         axes = range(self._first_indexed, len(self.sizes))
         steps = [tuple(dict(form.terms).get(axis, 0) for form in access.forms) for axis in axes]
         outer = tuple(zip(contiguous_strides(self.sizes[axes[0] :]), steps[:-1], strict=False))
-        if access.kind is Place.POSITION or not all(at_most(0, step) for step in steps[-1]):
+        is_flipped = any(step != 0 and at_most(step, 0) for step in steps[-1])
+        if access.kind is Place.POSITION or is_flipped:
             raise NeedsBufferError(position)
         is_argument = any(home == (access.buffer, None) for home in self.homes.values())
         if not is_argument and any((n * steps[-1][0],) != step for n, step in outer):

@@ -10,7 +10,16 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from .._ir.dtypes import DOUBLE, DTYPES, FLOAT, READINGS, REGISTER_TYPES, DType, RegisterType
+from .._ir.dtypes import (
+    DOUBLE,
+    DTYPES,
+    FLOAT,
+    RAW_BITS,
+    READINGS,
+    REGISTER_TYPES,
+    DType,
+    RegisterType,
+)
 from .._ir.ops import OPS, REDUCTIONS
 from . import bytecode
 from .bytecode import (
@@ -92,10 +101,11 @@ def _dtype_tables() -> list[str]:
         held_as = dtype.register.c_type
         return dtype.name.upper(), dtype.size, dtype.stored_as, held_as, dtype.load, dtype.store
 
-    in_floats = [dtype for dtype in DTYPES.values() if dtype.register is FLOAT]
+    stored = (*DTYPES.values(), *RAW_BITS.values())
+    in_floats = [dtype for dtype in stored if dtype.register is FLOAT]
     return [
         _table("DVM_TYPES", [(t.dtype_name.upper(), t.c_type) for t in REGISTER_TYPES]),
-        _table("DVM_DTYPES", map(row, (*DTYPES.values(), *READINGS))),
+        _table("DVM_DTYPES", map(row, (*stored, *READINGS))),
         _table("DVM_READINGS", [(d.name.upper(), *f[:2], f.sign_bit) for d, f in READINGS.items()]),
         _table("DVM_FLOAT_DTYPES", [(dtype.name.upper(),) for dtype in in_floats]),
     ]

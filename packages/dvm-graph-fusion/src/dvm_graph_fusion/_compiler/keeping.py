@@ -63,16 +63,25 @@ def worth_keeping(program: Program, apart: set[int]) -> set[int]:
     return kept
 
 
-def gathers_apart(values: tuple[Value, ...]) -> set[int]:
-    """Those that are stored whole, so that each index is checked, and before any scatter writes."""
+def checked_apart(values: tuple[Value, ...]) -> set[int]:
+    """Values that are stored whole, so that all their checks are made, and before any scatter."""
     gathers = {position for position, value in enumerate(values) if value.op == "gather"}
-    if any(value.op == "scatter" for value in values):
-        return gathers
+    checking = {n for n, value in enumerate(values) if value.op in OPS and _may_fail(values, value)}
     partly_read: set[int] = set()
     for position, value in reversed(list(enumerate(values))):
         if value.op == "slice" or (position in partly_read and value.op not in REDUCTIONS):
             partly_read.update(value.args)
-    return gathers & partly_read
+        elif value.op == "gather":
+            partly_read.add(value.args[0])
+    if any(value.op == "scatter" for value in values):
+        partly_read |= gathers
+    return (gathers | checking) & partly_read
+
+
+def _may_fail(values: Sequence[Value], value: Value) -> bool:
+    last = values[value.args[-1]]
+    divides_safely = value.op != "checked_index" and last.op == "constant" and last.number != 0
+    return value.may_fail and not divides_safely
 
 
 def is_computed_where_read(values: Sequence[Value], gather: Value, source: int) -> bool:
@@ -82,8 +91,6 @@ def is_computed_where_read(values: Sequence[Value], gather: Value, source: int) 
         value = values[value.args[0]]
     if value.op not in OPS:
         return values[source].op == "cast" and value.op == "tensor"
-    if value.may_fail:
-        return False
     size, picked = product(values[source].shape), product(gather.shape)
     # One element of each row is no more than the row, whatever its length.
     is_one_each = gather.shape[gather.attr[0]] == 1 and gather.args[0] == source

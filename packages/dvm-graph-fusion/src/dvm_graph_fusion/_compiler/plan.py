@@ -190,8 +190,10 @@ def _lookup_fields(kernel: Kernel, access: Access, args: Sequence[Any]) -> tuple
     stride = stride_of(steps)
     if any(evaluate(count, args) * stride != stride_of(step) for count, step in outer):
         raise UnplannableError("the strides of dims that are indexed together do not nest")
-    if not 0 < evaluate(size, args) <= LARGEST_INT or stride > LARGEST_INT:
-        raise UnplannableError("an indexed dim is empty, or its size or stride is 2^31 or more")
+    if not 0 < evaluate(size, args) <= LARGEST_INT or not 0 <= stride <= LARGEST_INT:
+        raise UnplannableError(
+            "an indexed dim is empty or flipped, or its size or stride is 2^31 or more"
+        )
     return kernel.accesses.index(index), evaluate(size, args), stride
 
 

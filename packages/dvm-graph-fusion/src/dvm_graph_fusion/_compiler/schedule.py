@@ -15,7 +15,7 @@ from .bands import band_heights
 from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
 from .draft import Draft
 from .indexing import ORIGIN, Index, along, combine
-from .keeping import gathers_apart, patched_in_turn, worth_keeping
+from .keeping import checked_apart, patched_in_turn, worth_keeping
 from .kernel import CONSTANTS, Buffer, Kernel, Store
 from .listing import longest_listing
 from .tasks import DoesNotFitError, Home, NeedsBufferError, Scatter, Task
@@ -70,7 +70,7 @@ class _Scheduler:
         wanted: dict[int, list[int]] = {}
         for number, output in enumerate(self.program.outputs):
             wanted.setdefault(output.value, []).append(number)
-        apart = gathers_apart(self.values)
+        apart = checked_apart(self.values)
         kept = worth_keeping(self.program, apart) - self.patched_in_turn
         outputs: dict[int, int] = {}
         for position, value in enumerate(self.values):
@@ -88,7 +88,7 @@ class _Scheduler:
         kernels = self._finished_kernels({*output_buffers, *(self.homes[n].buffer for n in apart)})
         written = {store.access.buffer for kernel in kernels for store in kernel.stores}
         buffers = {number: self.buffers[number] for number in sorted(written)}
-        kernels = self._with_donors(kernels, output_buffers)
+        kernels = [one.with_raw_moves() for one in self._with_donors(kernels, output_buffers)]
         targets = frozenset(o.target for o in self.program.outputs if o.target is not None)
         return Schedule(tuple(self.products), buffers, tuple(kernels), output_buffers, targets)
 
@@ -216,6 +216,7 @@ class _Scheduler:
                     return aligned.cut(*need.cut)
                 if folded := aligned.folded(*need.cut):
                     return [folded]
+            assert need.value not in self.homes, "storing it again would not help"
             self._materialize(need.value, contiguous_strides(self.values[need.value].shape), True)
             return [task]
         if not _fits(draft.kernel()):

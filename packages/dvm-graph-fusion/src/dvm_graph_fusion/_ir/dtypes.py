@@ -139,6 +139,20 @@ _FIELDS = [BitField(*bits, sign) for bits in ((0, 8), (0, 4), (4, 4)) for sign i
 READINGS = {_reading(field): field for field in _FIELDS}
 """Not dtypes of tensors, but ways to load a byte or half of one straight into a float."""
 
+RAW_BITS = {
+    size: DType(
+        f"bits{8 * size}",
+        _FLOATING,
+        size,
+        stored,
+        FLOAT,
+        "as_float(unsigned(a) << 16)",
+        "bits_of(a) >> 16",
+    )
+    for size, stored in ((1, "unsigned char"), (2, "unsigned short"))
+}
+"""By size, ways to move a narrow float that change no NaN, which may be packed data."""
+
 
 def dtype_named(name: object) -> DType:
     """From a name or a ``torch.dtype``. Raises ``DeclinedError`` for one that has no row."""

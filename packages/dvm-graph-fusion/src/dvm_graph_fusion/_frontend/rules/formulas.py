@@ -79,6 +79,8 @@ def heaviside(call: Call, x: Node, values: Node) -> Term:
 
 @rule("angle.default")
 def angle(call: Call, x: Node) -> Term:
+    if call.dtype.is_reduced:
+        raise RefusedError("an angle in 16 bits")
     term = call.rounded(x)
     return _is_nan(term).apply("where", term, term.apply("lt", 0).to(term.dtype) * math.pi)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 // These have loops of their own.
+using Bits16 = Dtype<KIND_BITS16>;
 using BFloat16 = Dtype<KIND_BFLOAT16>;
 using Float32 = Dtype<KIND_FLOAT32>;
 using Float16 = Dtype<KIND_FLOAT16>;
@@ -24,7 +25,8 @@ DVM_INLINE Real get_widened(const typename Dtype::Stored* from) {
 // As constants, the strides of a flip and of pooling let a loop use vectors.
 template <class Dtype, class Loop>
 DVM_INLINE void with_common_stride(Int stride, Loop loop) {
-  if constexpr (std::is_same_v<Dtype, Float32> || std::is_same_v<Dtype, BFloat16>) {
+  if constexpr (std::is_same_v<Dtype, Float32> || std::is_same_v<Dtype, BFloat16> ||
+                std::is_same_v<Dtype, Bits16>) {
     if (stride == -1) return loop(-1);
     if (stride == 2) return loop(2);
   }

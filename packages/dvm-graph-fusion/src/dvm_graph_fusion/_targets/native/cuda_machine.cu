@@ -148,6 +148,8 @@ struct Machine : Cursor {
           as<Piece>(totals + piece * PLANE) = ours;
         }
       }
+      // Only the first row has the totals. What the others have could fail an index's check.
+      if (threadIdx.y) remaining = 0;
       return __syncthreads();
     }
     T value = as<T>(narrows + place);

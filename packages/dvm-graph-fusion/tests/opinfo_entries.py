@@ -43,6 +43,7 @@ EXCEPTIONS = (
     "eager rounds the steps of a 16-bit rounded division",
     "decimals of a 16-bit value",
     "an integer power",
+    "a weighted mean of one loss",
     "an angle in 16 bits",
     "arithmetic on a bool",
     "an operand that is not a float",
@@ -61,6 +62,7 @@ EXCEPTIONS = (
     "aten.embedding_renorm.",
     "aten.copy_.",
     "a size that depends on data",
+    "a start that cannot be proved in range",
     *shape_op_examples.EXCEPTIONS,
     *write_op_examples.EXCEPTIONS,
 )

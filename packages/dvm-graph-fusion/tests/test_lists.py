@@ -33,6 +33,7 @@ def every_form(a, b, c, single):
         results.append(getattr(torch, f"_foreach_{name}")(positive))
     results += [torch._foreach_mul(a, single), torch._foreach_add(a, b, alpha=3)]
     results += [torch._foreach_pow(1.5, a), torch._foreach_norm(a), torch._foreach_norm(a, 1)]
+    results.append(torch._foreach_norm(a, 2, torch.float64))
     torch._foreach_copy_(c, positive)
     return results
 
@@ -67,6 +68,24 @@ def test_a_batch_does_not_overwrite_what_another_call_reads(device):
         run(*ours), function(*eagers)
     assert_same(ours, eagers)
     assert {"add", "mul"} <= fused_ops()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, y: torch._foreach_add_([x, x], 1),
+        lambda x, y: torch._foreach_add_([x, y], [y, x]),
+        lambda x, y: torch._foreach_mul_([x[0], y], x[0]),
+    ],
+)
+def test_members_that_depend_on_each_other_run_in_turn(device, write):
+    if device == "cuda":
+        pytest.skip("eager's kernel runs the members at once, so it has no one result")
+    ours = sample((2, 50), device=device).sum(1), sample((2,), device=device)
+    eagers = copy.deepcopy(ours)
+    torch.compile(write, backend="dvm")(*ours), write(*eagers)
+    assert_same(ours, eagers)
+    assert "another of its members" in str(reasons())
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "SGD"])

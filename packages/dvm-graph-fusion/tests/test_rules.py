@@ -150,6 +150,9 @@ def outcome(name, dtype, arguments, device, fake_mode):
         )
     if device == "cuda" and "nll_loss2d_forward" in name and arguments["reduction"] == 0:
         del expected[1]  # Eager leaves the total weight unset.
+    if device == "cuda" and "linear" in name and "backward" in name:
+        # Eager rounds its total after each of up to 64 atomic additions.
+        expected = [op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)]
     dtypes = [tensor.dtype for tensor in tensors]
     results = run([torch.ones(1, device=device), *tensors])
     for ours, eager in zip(results, expected, strict=False):

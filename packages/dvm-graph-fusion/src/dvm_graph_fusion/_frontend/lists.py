@@ -19,7 +19,6 @@ _FOR_ONE = {
     **dict.fromkeys(("clamp_max", "minimum"), ("clamp_max.Tensor", "clamp_max.default")),
     "pow": ("pow.Tensor_Tensor", "pow.Tensor_Scalar"),
     "lerp": ("lerp.Tensor", "lerp.Scalar"),
-    "norm": ("linalg_vector_norm.default",) * 2,
     "zero": ("zeros_like.default",) * 2,
 }
 
@@ -44,7 +43,7 @@ def expand_lists(graph: Graph, denied: Collection[str]) -> None:
                     members.append(graph.call_function(*_call_for_one(node, pick.args[1])))
                     members[-1].meta.update(pick.meta, listed=True)
                     lowering.support(members[-1])
-        except DeclinedError:
+        except (DeclinedError, TypeError):  # A list op may take arguments that its member does not.
             for member in members:
                 graph.erase_node(member)
             continue
@@ -66,6 +65,10 @@ def _call_for_one(node: Node, number: Any) -> tuple[Any, tuple[Any, ...], dict[s
         chosen = f"{name}.default"
         kwargs.update(zip(["value"], args[3:], strict=False))
         del args[3:]
+    elif name == "norm":
+        chosen = "linalg_vector_norm.default"
+        kwargs.update(zip(["dtype"], args[2:], strict=False))
+        del args[2:]
     else:
         chosen = _FOR_ONE.get(name, (f"{name}.default",) * 2)[overload.startswith("Scalar")]
     try:

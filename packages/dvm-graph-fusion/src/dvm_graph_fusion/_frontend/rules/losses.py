@@ -215,6 +215,8 @@ def nll_loss(
     losses = labels.pick(call.get(x)).apply("neg")
     weights = labels.counts.to(losses.dtype)
     if labels.class_weights is not None:
+        if reduction == _MEAN and not labels.dim:
+            raise DeclinedError("a weighted mean of one loss, for which eager's kernels differ")
         weights = labels.counts.apply("where", labels.pick(labels.class_weights), 0)
         losses = losses * weights
     losses = labels.counts.apply("where", losses, 0)

@@ -5,6 +5,7 @@ The checks see ATen ops on their way to functionalization, however the program s
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,10 +55,39 @@ def _check(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         raise MustRunEagerlyError("a write to an expanded tensor")
     if _may_narrow(op, targets, operands) and _refuses_dtypes(op, args, kwargs):
         raise MustRunEagerlyError(f"eager refuses the dtypes of {op}")
+    if op.name().startswith("aten::_foreach_") and _writes_for_another_member(args):
+        raise MustRunEagerlyError("a list op that writes to what another of its members reads")
     if _overlap_in_part(targets, list(filter(_is_traced, operands))):
         raise MustRunEagerlyError(
             "a write to memory that overlaps an operand, which eager may refuse"
         )
+
+
+def _writes_for_another_member(args: Any) -> bool:
+    """Eager does the members in turn, and tracing does them all from the old values."""
+    targets, places = args[0], defaultdict(list)
+    for arg in args:
+        members = enumerate(arg) if isinstance(arg, list | tuple) else [(-1, arg)]
+        for number, tensor in members:
+            if _is_traced(tensor):
+                places[_compat.storage_identity(tensor)].append((number, _extent(tensor)))
+    for number, target in enumerate(targets):
+        if _is_traced(target):
+            start, stop = _extent(target)
+            for other, (low, high) in places[_compat.storage_identity(target)]:
+                if other != number and start < high and low < stop:
+                    return True
+    return False
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """In bytes, with any gaps."""
+    start = _compat.size_hint(tensor.storage_offset(), unknown=0)
+    reach = sum(
+        (_compat.size_hint(size, unknown=2) - 1) * _compat.size_hint(stride, unknown=1)
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return start * tensor.itemsize, (start + reach + 1) * tensor.itemsize
 
 
 def _is_traced(value: Any) -> bool:

@@ -124,3 +124,26 @@ def test_all_writes_in_turn_with_dynamic_shapes(device, route):
         function, route, device, torch.float64, **{"dynamic": True} if route != "fuse" else {}
     )
     assert dvm.report().regions
+
+
+def backwards_from_the_end(x):
+    x[-2:3:2] = 1
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        backwards_from_the_end,
+        lambda x: x[:, 1:].repeat(2, 2),
+        lambda x: x[:, 1:].flip(0, 1).repeat(2, 2),
+        lambda x: torch.cat([x[1:, 1:].flip(0).flatten(), x[0]]).flip(0) * 2,
+    ],
+)
+def test_dynamic_sizes_that_are_differences(device, function):
+    ours = sample((4, 6), device=device)
+    eagers = ours.clone()
+    assert_same(
+        [compiled(function, "backend", dynamic=True)(ours), ours], [function(eagers), eagers]
+    )
+    assert dvm.report().regions

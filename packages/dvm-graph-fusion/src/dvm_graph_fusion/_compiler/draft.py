@@ -313,9 +313,10 @@ class Draft:
     def _cut_at(self, form: Form, distance: Size) -> tuple[int, Size] | None:
         """``distance`` is from the form's least position."""
         for axis, coefficient in form.terms:
-            at, size = exact_quotient(distance, indexing.magnitude(coefficient)), self.sizes[axis]
+            step, size = form.magnitude(coefficient), self.sizes[axis]
+            at = exact_quotient(distance, step)
             if at is not None and at not in (0, size) and at_most(0, at) and at_most(at, size):
-                return axis, at if at_most(0, coefficient) else size - at
+                return axis, at if step == coefficient else size - at
         return None
 
     def _elementwise(self, value: Value, index: Index) -> int:

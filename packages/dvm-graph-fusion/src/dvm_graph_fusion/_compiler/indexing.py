@@ -11,6 +11,15 @@ class Form(NamedTuple):
 
     terms: tuple[tuple[int, Size], ...] = ()
     offset: Size = 0
+    is_flipped: bool = False
+    """Only then can a coefficient be negative. A size such as ``n - 1`` does not show its sign."""
+
+    def magnitude(self, coefficient: Size) -> Size:
+        if not self.is_flipped or at_most(0, coefficient):
+            return coefficient
+        if at_most(coefficient, 0):
+            return 0 - coefficient
+        raise NotAffineError
 
 
 Index = tuple[Form, ...]
@@ -39,19 +48,19 @@ def combine(forms: Sequence[Form], weights: Sequence[Size], offset: Size = 0) ->
         offset = offset + form.offset * weight
         for axis, coefficient in form.terms:
             terms[axis] = terms.get(axis, 0) + coefficient * weight
-    return Form(tuple(sorted(term for term in terms.items() if term[1] != 0)), offset)
+    kept = tuple(sorted(term for term in terms.items() if term[1] != 0))
+    is_flipped = -1 in weights or any(form.is_flipped for form in forms)
+    return Form(kept, offset, is_flipped and bool(kept))
 
 
 def substitute(index: Index, forms: Mapping[int, Form]) -> Index:
     """The index with some axes replaced by forms."""
-    return tuple(
-        combine(
-            [forms.get(axis, along(axis)) for axis, _ in form.terms],
-            [coefficient for _, coefficient in form.terms],
-            form.offset,
-        )
-        for form in index
-    )
+    substituted = []
+    for form in index:
+        parts = [forms.get(axis, along(axis)) for axis, _ in form.terms]
+        new = combine(parts, [coefficient for _, coefficient in form.terms], form.offset)
+        substituted.append(new._replace(is_flipped=True) if form.is_flipped and new.terms else new)
+    return tuple(substituted)
 
 
 def axes_of(index: Sequence[Form]) -> frozenset[int]:
@@ -62,19 +71,12 @@ def span(form: Form, sizes: Sequence[Size]) -> tuple[Size, Size]:
     """Its least and its greatest position."""
     first = last = form.offset
     for axis, coefficient in form.terms:
-        reach = magnitude(coefficient) * (sizes[axis] - 1)
-        if at_most(0, coefficient):
+        reach = form.magnitude(coefficient) * (sizes[axis] - 1)
+        if form.magnitude(coefficient) == coefficient:
             last = last + reach
         else:
             first = first - reach
     return first, last
-
-
-def magnitude(coefficient: Size) -> Size:
-    for candidate in (coefficient, 0 - coefficient):
-        if at_most(0, candidate):
-            return candidate
-    raise NotAffineError
 
 
 def broadcast(index: Index, shape: Shape) -> Index:
@@ -113,7 +115,7 @@ def _divide(form: Form, divisor: Size, sizes: Sequence[Size]) -> tuple[Form, For
         if (quotient := exact_quotient(coefficient, divisor)) is not None:
             high.append((axis, quotient))
             continue
-        inner = exact_quotient(divisor, magnitude(coefficient))
+        inner = exact_quotient(divisor, form.magnitude(coefficient))
         if inner is not None and exact_quotient(sizes[axis], inner) not in (None, 1):
             raise AxisMustSplitError(axis, inner)
         low.append((axis, coefficient))
@@ -121,8 +123,8 @@ def _divide(form: Form, divisor: Size, sizes: Sequence[Size]) -> tuple[Form, For
         high_offset: Size = form.offset // divisor
     else:
         high_offset = exact_quotient(form.offset, divisor) or 0
-    remainder = Form(tuple(low), form.offset - high_offset * divisor)
+    remainder = Form(tuple(low), form.offset - high_offset * divisor, form.is_flipped)
     first, last = span(remainder, sizes)
     if not (at_most(0, first) and at_most(last + 1, divisor)):
         raise NotAffineError
-    return Form(tuple(high), high_offset), remainder
+    return Form(tuple(high), high_offset, form.is_flipped), remainder

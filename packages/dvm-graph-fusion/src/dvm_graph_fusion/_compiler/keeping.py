@@ -67,15 +67,20 @@ def checked_apart(values: tuple[Value, ...]) -> set[int]:
     """Values that are stored whole, so that all their checks are made, and before any scatter."""
     gathers = {position for position, value in enumerate(values) if value.op == "gather"}
     checking = {n for n, value in enumerate(values) if value.op in OPS and _may_fail(values, value)}
-    partly_read: set[int] = set()
-    for position, value in reversed(list(enumerate(values))):
-        if value.op == "slice" or (position in partly_read and value.op not in REDUCTIONS):
-            partly_read.update(value.args)
-        elif value.op == "gather":
-            partly_read.add(value.args[0])
-    if any(value.op == "scatter" for value in values):
-        partly_read |= gathers
-    return (gathers | checking) & partly_read
+    sliced = _read_through(values, [value for value in values if value.op == "slice"])
+    # A gather's source is stored whole anyway if it has a gather of its own.
+    picked = _read_through(values, [values[position] for position in gathers])
+    scatters = any(value.op == "scatter" for value in values)
+    return (gathers if scatters else gathers & sliced) | (checking & (sliced | picked))
+
+
+def _read_through(values: Sequence[Value], readers: Sequence[Value]) -> set[int]:
+    """The values of which these may read only a part."""
+    found = {reader.args[0] for reader in readers}
+    for position in reversed(range(len(values))):
+        if position in found and values[position].op not in REDUCTIONS:
+            found.update(values[position].args)
+    return found
 
 
 def _may_fail(values: Sequence[Value], value: Value) -> bool:

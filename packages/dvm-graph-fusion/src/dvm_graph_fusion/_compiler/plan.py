@@ -211,7 +211,7 @@ def _locate(
         is_argument = 0 <= access.buffer < len(tensor_strides)
         strides, offset = [0] * len(sizes), 0
         dim_strides = tensor_strides[access.buffer] if is_argument else (1,)
-        for (terms, start), stride in zip(access.forms, dim_strides, strict=True):
+        for (terms, start, _), stride in zip(access.forms, dim_strides, strict=True):
             offset += stride * (start if type(start) is int else evaluate(start, args))
             for axis, step in terms:
                 strides[axis] += stride * (step if type(step) is int else evaluate(step, args))

@@ -10,7 +10,7 @@ from .errors import MalformedProgramError
 from .ops import OPS, REDUCTIONS
 from .program import ARGUMENTS, Output, Program, Value
 from .reference import torch_dtype
-from .sizes import FUNCTIONS, Polynomial, Shape, Size, at_most, broadcast_shape, product, replaced
+from .sizes import FUNCTIONS, Polynomial, Shape, Size, broadcast_shape, product, replaced
 
 Operands = Sequence[Value]
 
@@ -186,8 +186,9 @@ def _check_slice(value: Value, operands: Operands) -> None:
 
 def _check_window(size: Size, start: Size, step: Size, length: Size) -> None:
     ends = start, start + (length - 1) * step
-    is_outside = any(at_most(size, end) or at_most(end, -1) for end in ends)
-    _require(length == 0 or not is_outside, "it is out of range")
+    if isinstance(size, int) and isinstance(length, int) and length:
+        is_inside = all(0 <= end < size for end in ends if isinstance(end, int))
+        _require(is_inside, "it is out of range")
 
 
 def _check_place(value: Value, operands: Operands) -> None:

@@ -18,6 +18,8 @@ SQUARE_SIDE = 64
 WHOLE_ROWS_TILE = 2 * TILE
 # Several rows share each update of the columns' totals.
 COLUMN_TILE = 4 * TILE
+# In a row of more tiles, the last does not matter.
+FEW_PIECES = 4
 # Less work than this, in elements times instructions, does not pay for waking a thread.
 GRAIN = 1 << 16
 # A split reduction aims for this many tiles, whatever the number of threads...
@@ -35,6 +37,8 @@ def tile_for_cpu(work: Workload) -> Tiling:
 
     widest, most_elements = _bounds(work, whole_rows)
     lanes = min(lane.size, round_up(even_pieces(lane.size, widest), VECTOR))
+    if mode == Mode.ELEMENTWISE and not geometry.transposed and min(work.item_sizes) >= 4:
+        lanes = _without_ragged_ends(lane.size, widest) or lanes
     # A tile's rows run along a reduced axis in column mode, and along a kept one otherwise.
     outer = geometry.loops if mode == Mode.COLUMN else geometry.rows
     height = outer[0].size if outer else 1
@@ -66,4 +70,13 @@ def _bounds(work: Workload, whole_rows: bool) -> tuple[int, int]:
         return geometry.lane.size if whole_rows else SQUARE_SIDE, SQUARE_SIDE**2
     if whole_rows:
         return geometry.lane.size, WHOLE_ROWS_TILE
-    return TILE, TILE
+    elements = TILE // 2 if min(work.item_sizes) == 8 else TILE
+    return elements, elements
+
+
+def _without_ragged_ends(length: int, widest: int) -> int | None:
+    """A tile of whole vectors is read in place. So a row's odd end is worth a tile of its own."""
+    pieces = ceil_div(length, widest)
+    if length % VECTOR and length >= TILE // 4 and pieces <= FEW_PIECES:
+        return length // pieces // VECTOR * VECTOR
+    return None

@@ -277,7 +277,9 @@ def run_backward(op, call):
         gradients = torch.autograd.grad(results, leaves, tensors[len(given) :], allow_unused=True)
         return [tensor.detach() for tensor in tensors_in((results, gradients))]
 
-    tensors = [*(tensor.detach() for tensor in given), *map(torch.randn_like, flowing)]
+    # The terms of a broadcast power's gradient are so large that, cancelled, only rounding is left.
+    gradient_like = torch.rand_like if op.name == "pow" else torch.randn_like
+    tensors = [*(tensor.detach() for tensor in given), *map(gradient_like, flowing)]
     return run(op, call, both_ways, tensors, EXCEPTIONS + EXCEPTIONS_IN_BACKWARDS)
 
 
@@ -355,7 +357,10 @@ def compare(op, call, function, tensors, actual):
             # Given an infinity, eager's kernel for unaligned rows gives NaN, and its others zero.
             on_cpu = tree_leaves(function(*(tensor.cpu() for tensor in tensors)))[number]
             good |= eager.isnan() & (ours == on_cpu.to(eager.device))
-        assert good.all(), f"{ours[~good][:5]} for {eager[~good][:5]} in {eager.dtype} from {call}"
+        assert good.all(), (
+            f"{ours[~good][:5]} for {eager[~good][:5]}, and {precise()[~good][:5]} in float64, "
+            f"from {call}"
+        )
 
 
 def outcome_of(fused, exceptions, call):

@@ -252,7 +252,8 @@ def drop_empty_buffers(graph: Graph) -> None:
     aten = torch.ops.aten
     for node in graph.find_nodes(op="call_function", target=aten.log_sigmoid_forward.default):
         for part in node.users.copy():
-            if part.target is operator.getitem and part.args[1] == 1 and describe(part).is_empty:
+            is_buffer = part.target is operator.getitem and part.args[1] == 1
+            if is_buffer and len(describe(part).shape) == 1 and describe(part).is_empty:
                 layout = {"dtype": describe(part).torch_dtype, "device": describe(part).device}
                 part.target, part.args, part.kwargs = aten.empty.memory_format, ([0],), layout
 

@@ -276,7 +276,16 @@ def sanitizers(session: nox.Session) -> None:
         PYTHONMALLOC="malloc",  # so that a guard's read of a freed object is seen
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
     )
-    names = ("op_table", "kernels", "numerics", "runtime", "verifier", "indexing")
+    names = (
+        "op_table",
+        "kernels",
+        "numerics",
+        "runtime",
+        "verifier",
+        "indexing",
+        "dtypes",
+        "lists",
+    )
     files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
     files += [DVM.folder / "tests/fuse" / f"test_fuse_{name}.py" for name in ("guards", "shortcut")]
     python(session, everyday(), "-m", "pytest", "-q", "--capture=sys", "-m", "not slow", *files)

@@ -214,7 +214,7 @@ def as_function(op, call):
     tensors = [leaves[n] for n in places]
 
     def function(*given):
-        if op.name == "nn.functional.batch_norm":  # It updates its statistics.
+        if op.name in ("nn.functional.batch_norm", "nn.functional.embedding"):  # They may write.
             given = [tensor.clone() for tensor in given]
         values = dict(enumerate(leaves)) | dict(zip(places, given, strict=True))
         args, kwargs = tree_unflatten(values.values(), structure)
@@ -305,7 +305,7 @@ def run(op, call, function, tensors, exceptions):
 
 def adds_by_atomics(fused, results):
     """Then ATen's own 16-bit sums differ from run to run by more than any tolerance."""
-    is_left = any(re.search(r"(pad|upsample).*backward", name) for name in fused.left)
+    is_left = any(re.search(r"(pad|upsample|adaptive).*backward", name) for name in fused.left)
     return is_left and results[-1].is_cuda and results[-1].element_size() == 2
 
 

@@ -21,8 +21,10 @@ _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", 
 _STATISTICS = ("running_mean", "running_var")
 _READING_WORDS = ("backward", "functional", "no_training", "no_update")
 # Ops whose results are certainly memory that nothing else refers to.
-_FRESH = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "embedding")
-_FRESH += ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
+_FRESH = (
+    *("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "embedding"),
+    *("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full"),
+)
 # Tracing turns these in-place ops into their functional forms, which first copy the whole target.
 _SCATTERS = (
     *("index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter"),

@@ -78,7 +78,8 @@ def test_cross_entropy_with_weights_and_any_number_of_classes(shape, reduction, 
         labels = torch.randint(classes, shape[:dim] + shape[dim + 1 :]).to(device)
         return scores, labels, sample((classes,), device=device).abs()
 
-    fused = check(loss, *operands(7), dynamic=True)
+    is_one_mean = len(shape) == 1 and reduction == "mean"  # Eager's kernels differ for it.
+    fused = check(loss, *operands(7), dynamic=True, left=["nll_loss_forward"] * is_one_mean)
     others = operands(90)
     assert_same(fused(*others), loss(*others))
 

@@ -30,9 +30,10 @@ def is_listed(node: Node) -> bool:
 def expand_lists(graph: Graph, denied: Collection[str]) -> None:
     """One that has a member which cannot be fused stays whole, with ATen's kernel for lists."""
     found = [n for n in graph.nodes if op_name(n).startswith(_PREFIX) and not writes(n.target)]
-    lowering = Lowering(graph, denied) if found else None
+    if not found:
+        return
+    lowering = Lowering(graph, denied)
     for node in found:
-        assert lowering is not None
         picks = list(node.users)
         if any(pick.target is not operator.getitem for pick in picks):
             continue

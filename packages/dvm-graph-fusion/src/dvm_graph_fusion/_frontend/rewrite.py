@@ -63,16 +63,10 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
         donations = Donations(partition.order, arguments, lowering.describe)
         programs = {group: _overwriting(one, group, donations) for group, one in programs.items()}
 
-    for group, program in programs.items():
-        for output, node in zip(program.outputs, group.outputs, strict=True):
-            for user in node.users if output.target is not None else ():
-                if copy_operands(user):  # The region writes into the target itself.
-                    reasons.pop(user, None)
-    declined = _declined(partition, reasons)
-    for node in reasons if donate else ():
-        in_place = in_place_scatter(node.target)
-        if in_place and node in partition.staying and donations.may_work_in_place(node):
-            node.target = in_place
+    idle = _idle_copies(programs)
+    declined = _declined(partition, {n: why for n, why in reasons.items() if n not in idle})
+    if donate:
+        _scatter_in_place(partition.staying & reasons.keys(), donations)
 
     def add_call(batch: list[Group]) -> Node:
         return make_call(graph, programs[batch[0]], [n for one in batch for n in arguments[one]])
@@ -92,6 +86,24 @@ def _overwriting(program: Program, group: Group, donations: Donations) -> Progra
         outputs.append(output._replace(target=target) if is_safe and target in tensors else output)
     donated = tuple(position for position in donations.donated(group) if position in tensors)
     return replace(program, outputs=tuple(outputs), donated=donated)
+
+
+def _idle_copies(programs: dict[Group, Program]) -> set[Node]:
+    """Those into a target that their region writes itself."""
+    return {
+        user
+        for group, program in programs.items()
+        for output, node in zip(program.outputs, group.outputs, strict=True)
+        if output.target is not None
+        for user in filter(copy_operands, node.users)
+    }
+
+
+def _scatter_in_place(declined: Iterable[Node], donations: Donations) -> None:
+    for node in declined:
+        in_place = in_place_scatter(node.target)
+        if in_place and donations.may_work_in_place(node):
+            node.target = in_place
 
 
 def _is_stored_after_checks(program: Program, output: Output) -> bool:

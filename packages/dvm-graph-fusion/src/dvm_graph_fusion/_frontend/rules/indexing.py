@@ -14,7 +14,7 @@ from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Size, at_most, product
 from ..call import Call
 from .operands import RefusedError
-from .places import indices_of, listed, repeated_along, stored
+from .places import from_the_start, indices_of, listed, repeated_along, stored
 from .registry import rule
 
 
@@ -41,9 +41,7 @@ def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Term:
         raise DeclinedError("an index that is a mask")
     source, dims = stored(call, x), list(given)
     lengths = [source.shape[dim] for dim in dims]
-    places = [
-        _from_the_start(call, call.get(given[dim], INT64), source.shape[dim]) for dim in given
-    ]
+    places = [from_the_start(call, call.get(given[dim], INT64), source.shape[dim]) for dim in given]
     if len(dims) == 1:
         return _selected(source, dims[0], places[0])
     others = [dim for dim in range(len(source.shape)) if dim not in given]
@@ -56,7 +54,7 @@ def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Term:
 @rule("take.default")
 def take(call: Call, x: Node, index: Node) -> Term:
     source = _merged(call, x, [], range(len(call.held(x).shape)), [])
-    places = _from_the_start(call, indices_of(call, index, INT64), source.shape[0])
+    places = from_the_start(call, indices_of(call, index, INT64), source.shape[0])
     return _selected(source, 0, places, nested=True)
 
 
@@ -82,12 +80,6 @@ def _dim(source: Term, dim: Any) -> int:
     if not isinstance(dim, int):
         raise DeclinedError("a dim that is not a constant")
     return dim % len(source.shape)
-
-
-def _from_the_start(call: Call, places: Term, length: Size) -> Term:
-    """A negative place counts from the end."""
-    wrapped = places + call.builder.size_as(length, INT64)
-    return places.apply("lt", 0).apply("where", wrapped, places)
 
 
 def _linear_places(call: Call, places: Sequence[Term], lengths: Sequence[Size]) -> Term:

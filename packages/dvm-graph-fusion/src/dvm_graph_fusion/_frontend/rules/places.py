@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from ... import _compat
 from ..._ir.builder import Term
-from ..._ir.dtypes import DType
+from ..._ir.dtypes import INT64, DType
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape, Size, product, replaced
 from ..call import Call
@@ -27,6 +27,12 @@ def listed(places: Term) -> Term:
     if len(places.shape) > 1:
         raise RefusedError("an index that is not a list")
     return places.reshape((product(places.shape),))
+
+
+def from_the_start(call: Call, places: Term, length: Size) -> Term:
+    """A negative place counts from the end."""
+    wrapped = places + call.builder.size_as(length, INT64)
+    return places.apply("lt", 0).apply("where", wrapped, places)
 
 
 def repeated_along(places: Term, dim: int, shape: Shape) -> Term:

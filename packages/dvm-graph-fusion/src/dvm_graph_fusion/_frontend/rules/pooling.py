@@ -104,9 +104,7 @@ def average_pool(
 ) -> Term:
     image = call.builder.tensor_argument(x).to(call.dtype.computed_in)
     down, across = windows_of(image.shape, call.shape, window, stride, padding, (1,), ceil_mode)
-    if divisor == 0:
-        raise RefusedError("a divisor of zero")
-    _check_size(down, across, sums=True)
+    _check_mean(down, across, divisor)
     if down.are_blocks and across.are_blocks:
         rank = len(image.shape)
         blocks = {rank - 2: (down.number, down.width), rank - 1: (across.number, across.width)}
@@ -134,9 +132,7 @@ def average_pool_backward(
 ) -> Term:
     pooled = call.builder.tensor_argument(grad).to(call.dtype.computed_in)
     down, across = windows_of(call.shape, pooled.shape, window, stride, padding, (1,), ceil_mode)
-    if divisor == 0:
-        raise RefusedError("a divisor of zero")
-    _check_size(down, across, sums=True)
+    _check_mean(down, across, divisor)
 
     def share(read: Read) -> Term:
         """A product is cheap enough to repeat for each element of the window."""
@@ -199,10 +195,16 @@ def _maxima(
     )
 
 
-def _check_size(down: Windows, across: Windows, sums: bool = False) -> None:
-    """ATen is faster for a large window, unless that is a sum of whole rows."""
-    if sums and down.are_blocks and across.are_blocks and across.number == 1:
-        return
+def _check_mean(down: Windows, across: Windows, divisor: int | None) -> None:
+    if divisor == 0:
+        raise RefusedError("a divisor of zero")
+    sums_whole_rows = down.are_blocks and across.are_blocks and across.number == 1
+    if not sums_whole_rows:
+        _check_size(down, across)
+
+
+def _check_size(down: Windows, across: Windows) -> None:
+    """ATen is faster for a large window."""
     if down.width * across.width > MAX_TAPS:
         raise DeclinedError(f"a window of over {MAX_TAPS} elements, or wide padding")
 

@@ -14,7 +14,7 @@ from ..call import Call
 from ..description import Description
 from ..effects import copy_operands, op_name
 from .operands import RefusedError
-from .places import indices_of, listed, position_within, repeated_along, stored
+from .places import from_the_start, indices_of, listed, position_within, repeated_along, stored
 from .registry import rule
 
 _ASSIGNMENTS = ("aten.slice_scatter.default", "aten.select_scatter.default", "aten.copy.default")
@@ -93,11 +93,8 @@ def index_put(
     places = indices_of(call, index, INT32, INT64).to(INT64)
     if len(places.shape) > 1:
         raise DeclinedError("a write whose index is not a list")
-    size = call.builder.size_as(call.shape[dim], INT64)
-    from_start = places.apply("lt", 0).apply("where", places + size, places)
-    if not places.shape:
-        return _written(call, x, dim, listed(from_start), values, is_single=True)
-    return _written(call, x, dim, from_start, values)
+    places = from_the_start(call, places, call.shape[dim])
+    return _written(call, x, dim, listed(places), values, is_single=not places.shape)
 
 
 def _masked(call: Call, x: Node, dim: int, mask: Term, values: Node) -> Term:

@@ -1,5 +1,5 @@
 // The CUDA machine's handlers: the body of its switch, or of one step of a specialized build.
-// The includer defines ON(handler), `argument` and next_word().
+// The includer defines ON(handler), INDEX, `argument` and next_word().
 #define OPERAND k.operands[argument & OPERAND_MASK]
 #define PLACE ((argument >> PLACE_SHIFT) * NARROW_PLANE)
 #define IS_STORING !(argument & IS_ONCE && threadIdx.y)
@@ -84,8 +84,8 @@ X(4, 4)
 X(4, 8)
 #undef X
 ON(STRIDED_LOAD) load_strided(planes + PLACE, OPERAND, item_size(OPERAND.kind));
-ON(INDEXED_LOAD) load_indexed(planes + PLACE, OPERAND, argument& IN_RUNS);
-ON(NARROW_LOAD) load_narrow(narrows + PLACE, OPERAND);
+ON(INDEXED_LOAD) load_indexed(planes + PLACE, OPERAND, INDEX, argument& IN_RUNS);
+ON(NARROW_LOAD) load_narrow(narrows + PLACE, OPERAND, INDEX);
 ON(POSITION_LOAD) load_positions(planes + PLACE, OPERAND);
 ON(WAIT) wait_for_copies();
 
@@ -105,7 +105,7 @@ ON(NARROW_STORE) {
 }
 
 ON(INDEXED_STORE) {
-  const Indexed to = indexed(OPERAND);
+  const Indexed to = indexed(OPERAND, INDEX);
   const bool is_float = type_of(OPERAND.kind) == TYPE_FLOAT32;
   FOR_EACH_ROLLED(e, E) {
     if (lanes().has(e))

@@ -192,13 +192,13 @@ struct Machine : Cursor {
     seek(own_segment(), in_rows());
   }
 
-  DVM_MEMBER void load_narrow(char* to, const Operand& operand) {
+  DVM_MEMBER void load_narrow(char* to, const Operand& operand, const Operand& index) {
     if (operand.kind == KIND_POSITION) {
       as<Int>(to) = to_word(float(operand.address + offset_of(operand)));
       return;
     }
     const char* from = address_of(operand, item_size(operand.kind));
-    if (operand.index && in_rows()) from = indexed(operand).at(0);
+    if (operand.index && in_rows()) from = indexed(operand, index).at(0);
     if (!in_rows()) as<Int>(to) = 0;
     else if (operand.kind == KIND_FLOAT32) start_copy<4>(to, from);
     else if (operand.kind == KIND_INT64) start_copy<8>(to, from);
@@ -237,6 +237,7 @@ struct Machine : Cursor {
     for (int at = 0, loop_start = 0;;) {
       const unsigned code = k.steps[at++], argument = code >> 8;
       const auto next_word = [&] { return k.steps[at++]; };
+#define INDEX k.operands[OPERAND.index]
       switch (code & 255) {
         default: __builtin_unreachable();
 #define ON(handler) \
@@ -258,6 +259,11 @@ struct Machine : Cursor {
     return STEPS[at];
   }
 
+  __device__ static constexpr int index_of(int operand) {
+    constexpr int INDICES[OPERAND_MASK + 1] = {DVM_INDICES};
+    return INDICES[operand];
+  }
+
   __device__ static constexpr int after_loop(int at) {
     while ((step_at(at) & 255) != END) at += words_in(step_at(at));
     return at + 1;
@@ -273,6 +279,9 @@ struct Machine : Cursor {
       run_from<after_loop(At)>();
     } else if constexpr (handler != END && handler != STOP) {
       constexpr unsigned first = step_at(At + 1), second = step_at(At + words_in(code) - 1);
+      // An operand that is picked at run time would put the whole kernel on each thread's stack.
+      constexpr int index = index_of(argument & OPERAND_MASK);
+#define INDEX k.operands[index]
       int taken = 0;
       const auto next_word = [&] { return taken++ ? second : first; };
 #define ON(chosen) if constexpr (handler == (chosen))

@@ -210,8 +210,7 @@ struct Cursor {
     return reinterpret_cast<char*>(operand.address) + offset_of(operand) * size;
   }
 
-  DVM_MEMBER Indexed indexed(const Operand& operand) const {
-    const Operand& index = k.operands[operand.index];
+  DVM_MEMBER Indexed indexed(const Operand& operand, const Operand& index) const {
     const Int size = item_size(operand.kind), index_size = item_size(index.kind);
     return {address_of(operand, size),   address_of(index, index_size),
             operand.lane_stride * size,  index.lane_stride * index_size,
@@ -242,10 +241,11 @@ struct Cursor {
   }
 
   // Only a specialized build moves runs, which keeps the interpreter small.
-  DVM_MEMBER void load_indexed(Place planes, const Operand& operand, bool in_runs) const {
-    const Indexed from = indexed(operand);
+  DVM_MEMBER void load_indexed(Place planes, const Operand& operand, const Operand& index,
+                               bool in_runs) const {
+    const Indexed from = indexed(operand, index);
     const int size = item_size(operand.kind);
-    if (k.operands[operand.index].lane_stride) return gather_indexed(planes, from, size, lanes());
+    if (index.lane_stride) return gather_indexed(planes, from, size, lanes());
     char* address = remaining ? from.at(0) : from.first;
     if (IS_SPECIALIZED && in_runs && size == 2 && E >= 8 && k.vector == 8 && !is_ragged<8>())
       load_runs<8, 2>(planes, address, false);

@@ -223,6 +223,9 @@ std::string specialization(const CudaKernel& k, int step_count, bool for_batch) 
   std::string text = "#define DVM_STEPS ";
   for (int n = 0; n < step_count; ++n) text += std::to_string(k.steps[n]) + "u, ";
 
+  text += "\n#define DVM_INDICES ";
+  for (int n = 0; n < k.operand_count; ++n) text += std::to_string(k.operands[n].index) + ", ";
+
   text += "\n#define DVM_FIXED_FIELDS ";
   const auto fix = [&](const std::string& field, Int value) {
     text += "k." + field + " = " + std::to_string(value) + "; ";

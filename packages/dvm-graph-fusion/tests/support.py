@@ -11,6 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 import dvm_graph_fusion as dvm
+from dvm_graph_fusion._compiler.plan import Planner
+from dvm_graph_fusion._compiler.schedule import schedule
 from dvm_graph_fusion._frontend.effects import op_name, writes
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES, Role
@@ -19,12 +21,14 @@ from dvm_graph_fusion._ir.reference import torch_dtype
 from dvm_graph_fusion._routes.backend.whole_ops import keeping_ops_whole
 from dvm_graph_fusion._routes.codegen import add_region_call, generate
 from dvm_graph_fusion._routes.switch import checked_options
+from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROUTES = ["backend", "inductor"]
 ALL_ROUTES = [*ROUTES, "fuse"]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 DTYPES = [torch_dtype(dtype) for dtype in dtypes.DTYPES.values()]
+H100 = CudaTiler(processors=132, shared_bytes=227 * 1024)
 
 
 class Fused:
@@ -63,6 +67,16 @@ class Fused:
     def launches(self):
         """The kernels of the last call. A region that fell back to the reference has no plan."""
         return [launch for r in self.regions for launch in r._machine.last_plan.launches]
+
+
+def h100_launches(fused):
+    """The kernels that such a GPU would run, for contiguous arguments of the traced shapes."""
+    launches = []
+    for program in fused.programs:
+        values = [*program.arguments, *(value for value in program.values if value.op == "matmul")]
+        args = [torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="meta") for x in values]
+        launches += Planner(schedule(program), H100).plan(args).launches
+    return launches
 
 
 def _make_functional(graph):

@@ -11,15 +11,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fused
+from support import Fused, h100_launches
 
-from dvm_graph_fusion._compiler.plan import Planner
-from dvm_graph_fusion._compiler.schedule import schedule
 from dvm_graph_fusion._ir.errors import DeclinedError
 from dvm_graph_fusion._ir.ops import OPS
 from dvm_graph_fusion._targets.cuda import background, builds, images, machines, target
 from dvm_graph_fusion._targets.cuda.builds import INTERPRETERS, STACK_MACHINE, Build
-from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 from dvm_graph_fusion._targets.extension import native
 
 GPU = torch.device("cuda", 0)
@@ -49,7 +46,15 @@ def specialized_builds():
     def packed(x, labels):
         return ((x.byte() >> 4).float() * x[0]).sum(1) + labels
 
+    def resized(x, labels):
+        return F.interpolate(x.float()[None], size=(224, 224), mode="bilinear")
+
+    def both_ways(x, labels):
+        return x * x.sum(1, keepdim=True), x.sum(0)
+
     cases = [
+        (resized, (384, 375, 500)),
+        (both_ways, (4000, 768)),
         (words, (9, 50)),
         (packed, (4096, 2048)),
         (elementwise, (9, 50)),
@@ -60,11 +65,20 @@ def specialized_builds():
     for function, shape in cases:
         x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
         args = x, torch.empty(shape[0], dtype=torch.int64, device="meta")
-        (program,) = Fused(function, *args).programs
-        ordered = [args[len(value.shape) == 1] for value in program.arguments]
-        for launch in Planner(schedule(program), CudaTiler(132, 227 * 1024)).plan(ordered).launches:
+        for launch in h100_launches(Fused(function, *args)):
             definitions = native().verify(launch.bytecode, True, [2**40] * 200)
             yield Build(launch.tiling.style.elements, definitions)
+
+
+def ptx_of(nvrtc, sources, build):
+    """The first source includes the others."""
+    (name, *names), (main, *texts) = (map(str.encode, side) for side in (sources, sources.values()))
+    program = builds.checked(nvrtc.nvrtcCreateProgram(main, name, len(names), texts, names))
+    options = [option.replace("sm_", "compute_").encode() for option in build.options(90)]
+    builds.checked(nvrtc.nvrtcCompileProgram(program, len(options), options))
+    ptx = bytes(builds.checked(nvrtc.nvrtcGetPTXSize(program)))
+    nvrtc.nvrtcGetPTX(program, ptx)
+    return ptx
 
 
 @pytest.mark.slow
@@ -75,6 +89,14 @@ def test_every_kind_of_build_compiles(nvrtc, kind, end):
     kinds = {"interpreters": INTERPRETERS, "stack machine": [STACK_MACHINE]}
     for build in kinds.get(kind) or specialized_builds():
         assert builds.compile_build(build, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+def test_a_specialized_build_keeps_its_parameters_off_the_stack(nvrtc):
+    """To pick one at run time would copy all 4 KB for each thread."""
+    for build in specialized_builds():
+        stacks = re.findall(rb"__local_depot\d+\[(\d+)\]", ptx_of(nvrtc, build.sources(), build))
+        assert sum(map(int, stacks)) < 1024, build.definitions
 
 
 @pytest.mark.parametrize("capability", [(7, 0), (7, 5), (8, 9), (9, 0), (10, 3), (12, 1)], ids=str)
@@ -97,14 +119,8 @@ def test_this_nvrtcs_math_is_that_of_the_shipped_builds(nvrtc):
         f'extern "C" __global__ void k{n}(float* x) {{ float a = x[0], b = x[1]; *x = {text}; }}'
         for n, text in enumerate(expressions)
     ]
-    sources = INTERPRETERS[0].sources()
-    main = "\n".join(['#include "cuda_math.cuh"', *kernels]).encode()
-    names, texts = ([text.encode() for text in side] for side in (sources, sources.values()))
-    program = builds.checked(nvrtc.nvrtcCreateProgram(main, b"math", len(names), texts, names))
-    options = [o.replace("sm_", "compute_").encode() for o in INTERPRETERS[0].options(90)]
-    builds.checked(nvrtc.nvrtcCompileProgram(program, len(options), options))
-    ptx = bytes(builds.checked(nvrtc.nvrtcGetPTXSize(program)))
-    nvrtc.nvrtcGetPTX(program, ptx)
+    main = "\n".join(['#include "cuda_math.cuh"', *kernels])
+    ptx = ptx_of(nvrtc, {"math": main, **INTERPRETERS[0].sources()}, INTERPRETERS[0])
     # Versions number their registers differently, so this keeps the arithmetic and its constants.
     steps = re.findall(rb"\b(?:fma|mul|add|sub|div|ex2|lg2|rcp|r?sqrt|tanh)\.[\w.]*f32", ptx)
     constants = set(re.findall(rb"\b0f[0-9A-F]{8}", ptx))

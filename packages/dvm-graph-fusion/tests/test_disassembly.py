@@ -8,19 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fused
+from support import H100, Fused
 
 from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._compiler.schedule import schedule
 from dvm_graph_fusion._ir.reference import torch_dtype
 from dvm_graph_fusion._targets.cpu.tiling import tile_for_cpu
 from dvm_graph_fusion._targets.cuda.stacking import stacks
-from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 
 aten = torch.ops.aten
 
 STORED = Path(__file__).parent / "disassembly"
-H100 = CudaTiler(processors=132, shared_bytes=227 * 1024)
 
 
 def maker(dtype):

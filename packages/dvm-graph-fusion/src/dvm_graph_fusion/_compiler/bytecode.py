@@ -60,6 +60,8 @@ class Flag(enum.IntFlag):
     """The last load of a batch."""
     WORDS = 8
     """An elementwise op that reads or writes integers or doubles."""
+    ACROSS = 16
+    """A sum along the lanes, in column mode, that each lane gets at once."""
 
 
 NO_FLAGS = Flag(0)

@@ -17,6 +17,9 @@ SPLITS = argument(-1)
 CONSTANTS = ("constant", "size", "scalar")
 """Ops whose value is the same at every point of the loop nest."""
 
+ACROSS = "across"
+"""In a kernel that reduces all axes but the last: the sum along that one, for each point of it."""
+
 
 class Access(NamedTuple):
     """A place in a buffer.
@@ -54,7 +57,7 @@ class Lookup(NamedTuple):
 
 
 class Node(NamedTuple):
-    """``op`` is an elementwise op, a reduction, or one of these, with its ``attr``:
+    """``op`` is an elementwise op, a reduction, ``ACROSS``, or one of these, with its ``attr``:
 
     load (an ``Access``), constant (the number as text), size (a ``Size``), scalar (a position).
     """
@@ -127,6 +130,10 @@ class Kernel:
     @property
     def scatters(self) -> bool:
         return any(store.access.lookup for store in self.stores)
+
+    @functools.cached_property
+    def sums_across(self) -> bool:
+        return any(node.op == ACROSS for node in self.nodes)
 
     @property
     def only_copies(self) -> bool:

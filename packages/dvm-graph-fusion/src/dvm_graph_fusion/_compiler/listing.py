@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._ir.dtypes import FLOAT, FLOAT32, INT
 from .._ir.ops import OPS, REDUCTIONS
-from .bytecode import Place, is_read_directly
+from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS, Place, is_read_directly
 from .kernel import CONSTANTS, Kernel, Node
 
 _DIRECT_OPS = frozenset(op.name for op in OPS.values() if op.direct)
@@ -104,8 +104,17 @@ def listing(kernel: Kernel, looped: bool) -> list[Step]:
     return steps + _block(kernel, rest, narrow_stores)
 
 
-def longest_listing(kernel: Kernel) -> int:
-    return len(listing(with_widened_loads(kernel), looped=bool(kernel.reduced)))
+def fits(kernel: Kernel) -> bool:
+    """Into the bytecode's limits, however it is tiled."""
+    kernel = kernel.pruned(kernel.stores)
+    longest = listing(with_widened_loads(kernel), looped=bool(kernel.reduced))
+    constants = sum(node.op in CONSTANTS for node in kernel.nodes)
+    reductions = sum(node.op in REDUCTIONS for node in kernel.nodes)
+    return (
+        len(longest) <= MAX_INSTRUCTIONS
+        and len(kernel.accesses) + reductions <= MAX_OPERANDS
+        and constants <= MAX_CONSTANTS
+    )
 
 
 def _needed(kernel: Kernel, roots: list[int], done: set[int]) -> list[int]:

@@ -1,5 +1,7 @@
 """Plans a schedule for real shapes: what to allocate, and the bytecode of each kernel."""
 
+import contextlib
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,11 +14,11 @@ from .._ir.dtypes import DType
 from .._ir.reference import torch_dtype
 from .._ir.sizes import Shape, evaluate, evaluate_all
 from .assemble import Code, Style
-from .bytecode import KIND_NUMBERS, MAX_AXES, MAX_OPERANDS, Place
+from .bytecode import KIND_NUMBERS, MAX_AXES, MAX_OPERANDS, Mode, Place
 from .geometry import Axis, Geometry, arrange
 from .kernel import Access, Buffer, Kernel
 from .schedule import Schedule
-from .tiling import Tiler, Tiling, Workload
+from .tiling import CrossingTiler, Tiler, Tiling, Workload
 
 # The machines count rows and tiles in 32 bits, and a tile can be as small as 64 elements.
 MAX_ROW_BITS = 31
@@ -69,9 +71,15 @@ class Planner:
         self.spare_buffer = max([*schedule.buffers, *schedule.outputs]) + 1
         self._codes: dict[tuple[Kernel, Style], Code] = {}
         self._splits: dict[Kernel, tuple[Kernel, Kernel, dict[int, Buffer]]] = {}
+        self._crossed: Planner | None = None
+        if schedule.crossed and isinstance(tiler, CrossingTiler):
+            self._crossed = Planner(schedule.crossed, tiler)
 
     def plan(self, args: Sequence[Any]) -> Plan:
         """``args`` are the region's arguments, then its matrix products."""
+        if self._crossed:
+            with contextlib.suppress(UnplannableError):
+                return self._crossed.plan(args)
         strides = [arg.stride() if isinstance(arg, torch.Tensor) else () for arg in args]
         donors: dict[int, int] = {}
         plan = Plan([], [])
@@ -123,11 +131,15 @@ class Planner:
 
     def _tile(self, kernel: Kernel, geometry: Geometry, may_split: bool) -> Tiling:
         sizes = [a.kind.size if isinstance(a.kind, DType) else 1 for a in kernel.accesses]
-        return self.tiler(
-            Workload(
-                geometry, sizes, kernel.single_pass, may_split, lambda s: self._code(kernel, s)
-            )
-        )
+        code = functools.partial(self._code, kernel)
+        work = Workload(geometry, sizes, kernel.single_pass, may_split, code)
+        if not kernel.sums_across:
+            return self.tiler(work)
+        assert isinstance(self.tiler, CrossingTiler)
+        has_rows_as_lanes = geometry.mode == Mode.COLUMN and geometry.kept_rows == 1
+        if has_rows_as_lanes and (tiling := self.tiler.whole_rows(work)):
+            return tiling
+        raise UnplannableError("rows and columns cannot be summed together")
 
     def _donors(
         self, kernel: Kernel, geometry: Geometry, offsets: list[int], args: Sequence[Any]

@@ -12,12 +12,12 @@ from .._ir.program import PATCHES, Program, Value
 from .._ir.sizes import Shape, Size, contiguous_strides, product, replaced
 from . import indexing
 from .bands import band_heights
-from .bytecode import MAX_CONSTANTS, MAX_INSTRUCTIONS, MAX_OPERANDS
+from .crossing import crossed
 from .draft import Draft
 from .indexing import ORIGIN, Index, along, combine
 from .keeping import checked_apart, patched_in_turn, worth_keeping
-from .kernel import CONSTANTS, Buffer, Kernel, Store
-from .listing import longest_listing
+from .kernel import Buffer, Kernel, Store
+from .listing import fits
 from .tasks import DoesNotFitError, Home, NeedsBufferError, Scatter, Task
 
 # A task tries to join only so many kernels, which keeps scheduling linear.
@@ -38,6 +38,8 @@ class Schedule:
     outputs: tuple[int, ...]
     targets: frozenset[int]
     """Arguments that the caller overwrites with an output."""
+    crossed: "Schedule | None" = None
+    """The same work, for a machine that can sum rows and columns together."""
 
 
 def schedule(program: Program) -> Schedule:
@@ -85,7 +87,14 @@ class _Scheduler:
                 self._materialize(position, contiguous_strides(value.shape))
 
         output_buffers = tuple(outputs[number] for number in range(len(outputs)))
-        kernels = self._finished_kernels({*output_buffers, *(self.homes[n].buffer for n in apart)})
+        needed = {*output_buffers, *(self.homes[n].buffer for n in apart)}
+        kernels = self._finished_kernels(set(needed))
+        plain = self._schedule(kernels, output_buffers)
+        if joined := crossed(kernels, needed):
+            return replace(plain, crossed=self._schedule(joined, output_buffers))
+        return plain
+
+    def _schedule(self, kernels: list[Kernel], output_buffers: tuple[int, ...]) -> Schedule:
         written = {store.access.buffer for kernel in kernels for store in kernel.stores}
         buffers = {number: self.buffers[number] for number in sorted(written)}
         kernels = [one.with_raw_moves() for one in self._with_donors(kernels, output_buffers)]
@@ -202,7 +211,7 @@ class _Scheduler:
                 continue
             same_buffer = any(store.access.buffer == task.buffer for store in old.stores)
             kernel = draft.kernel()
-            if (draft.shares_work or same_buffer) and _passes_pay(kernel) and _fits(kernel):
+            if (draft.shares_work or same_buffer) and _passes_pay(kernel) and fits(kernel):
                 self.drafts[draft.position] = draft
                 self.ready[task.buffer] = max(self.ready.get(task.buffer, 0), draft.position)
                 return []
@@ -219,7 +228,7 @@ class _Scheduler:
             assert need.value not in self.homes, "storing it again would not help"
             self._materialize(need.value, contiguous_strides(self.values[need.value].shape), True)
             return [task]
-        if not _fits(draft.kernel()):
+        if not fits(draft.kernel()):
             # Views can make one small expression read its values at many places.
             inner = {v for v, _ in draft.known if v != task.value and v not in self.homes}
             steps = sorted(v for v in inner if self.values[v].op in (*OPS, "cast", "gather"))
@@ -293,17 +302,6 @@ def _unrounded(kernel: Kernel, store: Store) -> Store:
     if node.op == f"round_{store.access.kind}":
         return store._replace(node=node.args[0])
     return store
-
-
-def _fits(kernel: Kernel) -> bool:
-    kernel = kernel.pruned(kernel.stores)
-    constants = sum(node.op in CONSTANTS for node in kernel.nodes)
-    reductions = sum(node.op in REDUCTIONS for node in kernel.nodes)
-    return (
-        longest_listing(kernel) <= MAX_INSTRUCTIONS
-        and len(kernel.accesses) + reductions <= MAX_OPERANDS
-        and constants <= MAX_CONSTANTS
-    )
 
 
 def _passes_pay(kernel: Kernel) -> bool:

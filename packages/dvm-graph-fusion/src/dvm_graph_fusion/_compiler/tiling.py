@@ -5,7 +5,7 @@ same input is always summed in the same order.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from .assemble import Code, Style
 from .geometry import Geometry
@@ -33,6 +33,14 @@ class Workload(NamedTuple):
 
 
 Tiler = Callable[[Workload], Tiling]
+
+
+@runtime_checkable
+class CrossingTiler(Protocol):
+    """Of a machine that can sum rows and columns together."""
+
+    def whole_rows(self, work: Workload) -> Tiling | None:
+        """Column mode with all the lanes in one tile; or None, if that does not fit or pay."""
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from .._ir.errors import DeclinedError
 from .._ir.program import INDEXED, Output, Program
 from .._options import Options
+from .alignment import align_products
 from .batching import in_batches
 from .description import Description
 from .donation import Donations
@@ -41,6 +42,8 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     """``donate`` lets regions overwrite dead arguments, if nobody else plans the graph's memory."""
     close_gaps(graph)
     drop_empty_buffers(graph)
+    if donate:  # Inductor pads by itself.
+        align_products(graph, options.deny)
     lowering = Lowering(graph, options.deny, may_overwrite=donate)
     nodes = list(graph.nodes)
     supports, reasons = _classify(nodes, lowering)

@@ -53,6 +53,8 @@ class EagerKernels:
     """``threshold`` and ``softshrink`` round their bound to a 16-bit tensor's dtype."""
     multiplies_by_a_sixth: bool = False
     """Where ``hardsigmoid`` and ``hardswish`` would divide by six."""
+    multiplies_by_reciprocals: bool = False
+    """Where it would divide by a number."""
     buffers_log_sigmoid: bool = False
     """Its backward reads the exponentials that its forward has kept."""
     mixes_norms: bool = True

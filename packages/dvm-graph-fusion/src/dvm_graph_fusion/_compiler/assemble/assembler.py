@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._ir.dtypes import FLOAT
 from ..._ir.ops import REDUCTIONS
 from ..bytecode import ACCUMULATOR, NO_FLAGS, Flag, Instruction, Mode, Place, Register, Variant
-from ..kernel import CONSTANTS, Kernel
+from ..kernel import ACROSS, CONSTANTS, Kernel
 from ..listing import Step
 from .code import Code
 
@@ -159,6 +159,10 @@ class Assembler(abc.ABC):
         if node.op == "load":
             operand = len(self.kernel.stores) + self.loads.index(step.subject)
             return Instruction("load", result, (), operand)
+        if node.op == ACROSS:
+            return Instruction(
+                f"fold_{Variant('sum', FLOAT).name}", result, sources, None, Flag.ACROSS
+            )
         variant = Variant(node.op, self.nodes[node.args[-1]].type)
         if node.op in REDUCTIONS:
             return Instruction(f"{step.action}_{variant.name}", result, sources)

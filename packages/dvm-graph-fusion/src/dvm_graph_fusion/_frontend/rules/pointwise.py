@@ -43,12 +43,19 @@ def _promoted(call: Call, operand: Any, is_scale: bool = False) -> Term:
     return call.get(operand, exact=is_tensor and not value.is_host_number(call.target.device))
 
 
+def _is_moderate(operand: Any) -> bool:
+    """A constant whose reciprocal is a normal float32."""
+    return type(operand) in (int, float) and 2**-126 < abs(operand) < 2**126
+
+
 def table_op(op: str, call: Call, *operands: Any) -> Term:
     dtype = call.common_dtype(*operands) if OPS[op].result else call.dtype
     if op in ("floor_div", "trunc_div", "remainder") and dtype.is_reduced:
         raise DeclinedError("eager rounds the steps of a 16-bit rounded division in its own way")
     if op == "abs" and dtype is BOOL and call.target.eager.takes_abs_of_bool:
         return call.get(*operands)
+    if op == "div" and call.target.eager.multiplies_by_reciprocals and _is_moderate(operands[1]):
+        op, operands = "mul", (operands[0], 1 / operands[1])
     if op in ("mul", "div"):
         return _apply(op, _promoted(call, operands[0]), _promoted(call, operands[1], is_scale=True))
     return _apply(op, *(call.get(x, dtype, OPS[op].discontinuous) for x in operands))

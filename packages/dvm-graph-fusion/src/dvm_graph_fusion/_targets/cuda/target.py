@@ -29,6 +29,7 @@ class CudaTarget(Target):
         widens_softmax=True,
         rounds_thresholds=True,
         multiplies_by_a_sixth=True,
+        multiplies_by_reciprocals=True,
         mixes_norms=False,
         misplaces_empty_maxima=True,
         always_contracts=True,

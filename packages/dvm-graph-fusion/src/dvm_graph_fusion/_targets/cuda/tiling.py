@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ..._compiler.assemble import PLANE_BYTES, AccumulatorAssembler, Style
 from ..._compiler.bytecode import Mode
-from ..._compiler.geometry import Geometry
 from ..._compiler.tiling import Tiling, Workload, ceil_div, even_pieces, round_up
 from .builds import FEW_ELEMENTS, MANY_ELEMENTS
 
@@ -18,12 +17,20 @@ TALL_BLOCK = 512
 LARGEST_BLOCK = 1024
 # A kernel of up to so many points is bound by latency, so wants many threads with little to do.
 SMALL_WORK = 1 << 18
+# Up to here, tall blocks sum columns sooner than a second kernel could start.
+SMALL_COLUMNS = 4 * SMALL_WORK
+FEW_COLUMNS = 5 * SMALL_WORK
 # A loop of so few steps costs less than a second kernel to join its parts.
 FEW_STEPS = 4
+# Rows that are read again get wide blocks: with few under way at once, they stay in the cache.
+REREAD_STEPS, REREAD_BLOCK = 2, 1024
 # A matrix with both sides this long fills the GPU with a warp for each row.
 LARGE_PRODUCT = 2048
 # A split reduction aims for this many blocks, which keep memory busy.
 BLOCKS_PER_PROCESSOR = 8
+# To sum rows and columns together: the least threads of a block, those of a processor, and the
+# least rows that each walks, so that they are worth its partial results.
+CROSSING_BLOCK, CROSSING_THREADS, CROSSING_STEPS = 128, 512, 4
 # With a transposed operand a block is this many elements wide, so that it is also tall.
 TRANSPOSED_WIDTH = 64
 # Half a warp reads whole lines of a row. More threads are better spent on other rows.
@@ -43,19 +50,39 @@ class CudaTiler:
 
     def __call__(self, work: Workload) -> Tiling:
         """The first choice whose registers fit in shared memory."""
-        for elements in _element_choices(work.geometry):
+        for elements in _element_choices(work):
             for may_grow in (True, False):
                 tiling = self._tile(work, elements, BLOCK, may_grow)
                 if self._fits(work, tiling):
                     return tiling
         return self._tile(work, FEW_ELEMENTS, WARP, may_grow=False)
 
-    def _fits(self, work: Workload, tiling: Tiling) -> bool:
+    def whole_rows(self, work: Workload) -> Tiling | None:
+        geometry = work.geometry
+        if geometry.points <= SMALL_WORK:
+            return None
+        for elements in (MANY_ELEMENTS, FEW_ELEMENTS):
+            row_threads = ceil_div(geometry.lane.size, elements)
+            lanes, _ = _row_block(row_threads, BLOCK)
+            if lanes > TALL_BLOCK:
+                return None
+            rows = max(
+                _power_of_two(ceil_div(CROSSING_BLOCK, lanes)), WARP // math.gcd(lanes, WARP)
+            )
+            blocks = self.processors * max(1, CROSSING_THREADS // (lanes * rows))
+            splits = min(blocks, ceil_div(geometry.reduced_rows, rows * CROSSING_STEPS))
+            style = Style(AccumulatorAssembler, Mode.COLUMN, True, elements)
+            tiling = Tiling(style, lanes, rows, splits, _vector(work, elements))
+            if self._fits(work, tiling, blocks=1):
+                return tiling if geometry.reduced_rows >= self.processors * CROSSING_STEPS else None
+        return None
+
+    def _fits(self, work: Workload, tiling: Tiling, blocks: int = 2) -> bool:
+        """By default it leaves room for a second block, whose loads overlap this one's work."""
         code = work.code(tiling.style)
         wide_bytes = (code.registers + SPREAD_PLANES) * PLANE_BYTES
         per_thread = wide_bytes + code.narrow_registers * NARROW_BYTES
-        # Leave room for a second block, whose loads overlap this one's work.
-        return 2 * per_thread * tiling.lanes * tiling.rows <= self.shared_bytes
+        return blocks * per_thread * tiling.lanes * tiling.rows <= self.shared_bytes
 
     def _tile(self, work: Workload, elements: int, block: int, may_grow: bool) -> Tiling:
         """``may_grow`` allows more threads than ``block``, to hold a whole row or column."""
@@ -71,6 +98,9 @@ class CudaTiler:
         else:
             looped = not may_grow or bool(geometry.loops) or row_threads > LARGEST_BLOCK
             threads = min(row_threads, block) if looped else row_threads
+            if looped and may_grow and not work.single_pass:
+                threads = min(_power_of_two(ceil_div(row_threads, REREAD_STEPS)), REREAD_BLOCK)
+                threads = max(threads, min(row_threads, block))
             if may_grow and _is_large_product(work):
                 threads = min(_power_of_two(ceil_div(row_threads, FEW_STEPS)), 2 * block)
                 looped = True
@@ -92,7 +122,7 @@ class CudaTiler:
     ) -> tuple[int, int]:
         geometry = work.geometry
         lanes = min(_power_of_two(row_threads), COLUMN_THREADS)
-        if may_grow and (not work.may_split or geometry.points <= SMALL_WORK):
+        if may_grow and (not work.may_split or geometry.points <= SMALL_COLUMNS):
             # Each step waits for memory, so few blocks are best narrow and tall.
             height = _power_of_two(ceil_div(geometry.reduced_rows, FEW_STEPS))
             per_processor = ceil_div(geometry.kept_rows * row_threads, self.processors)
@@ -101,7 +131,10 @@ class CudaTiler:
         return lanes, max(1, block // lanes)
 
 
-def _element_choices(geometry: Geometry) -> tuple[int, ...]:
+def _element_choices(work: Workload) -> tuple[int, ...]:
+    geometry = work.geometry
+    if geometry.mode == Mode.COLUMN and geometry.points <= FEW_COLUMNS:
+        return (FEW_ELEMENTS,)
     is_long_row = geometry.mode == Mode.ROW and geometry.lane.size > FEW_ELEMENTS * LARGEST_BLOCK
     is_small = geometry.points <= SMALL_WORK and not is_long_row
     if is_small or geometry.lane.size < MANY_ELEMENTS:

@@ -43,6 +43,12 @@ ON(SQUARE) {
   FOR_EACH(e, E) acc[e] *= acc[e];
 }
 
+ON(ACROSS) {
+  const auto add = [](float a, float b) { return a + b; };
+  const float total = row_total(own_total(0.0f, add), add);
+  FOR_EACH(e, E) acc[e] = total;
+}
+
 ON(SPREAD) {
   const float value = as_float(unsigned(single(argument >> 1)));
   as<float4>(planes + (argument & 1) * PLANE) = {value, value, value, value};

@@ -9,7 +9,10 @@
 // From compute capability 9.0, a kernel starts while the one before it is ending. So this comes
 // before any load or store.
 DVM_INLINE void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
+#ifdef X_EARLY
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -98,6 +101,13 @@ struct Machine : Cursor {
       }
       return;
     }
+    float& total = as<float>(narrows + place);
+    total = combine(is_first_round() ? identity : total, own_total(identity, combine));
+  }
+
+  // Of this thread's elements.
+  template <class Combine>
+  DVM_MEMBER float own_total(float identity, Combine combine) const {
     const Lanes mine = lanes();
     float parts[4];
     if (mine.has(E - 1)) {
@@ -108,9 +118,7 @@ struct Machine : Cursor {
       FOR_EACH(e, 4) parts[e] = identity;
       FOR_EACH(e, E) parts[e % 4] = e < count ? combine(parts[e % 4], acc[e]) : parts[e % 4];
     }
-    const float part = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
-    float& total = as<float>(narrows + place);
-    total = combine(is_first_round() ? identity : total, part);
+    return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
   }
 
   // Of integers or doubles.
@@ -135,6 +143,7 @@ struct Machine : Cursor {
       const unsigned shared_place = IS_SPECIALIZED ? 0 : place;
       const Place totals = planes + place;
       char* shared = planes_of(thread()) + shared_place;
+      if (IS_SPECIALIZED && exchanges) __syncthreads();  // Others may still be reading the last.
       DVM_ROLLED
       for (unsigned half = k.tile_rows / 2; half; half /= 2) {
         if (IS_SPECIALIZED && threadIdx.y / half == 1)
@@ -152,7 +161,12 @@ struct Machine : Cursor {
       if (threadIdx.y) remaining = 0;
       return __syncthreads();
     }
-    T value = as<T>(narrows + place);
+    as<T>(narrows + place) = row_total(as<T>(narrows + place), combine);
+  }
+
+  // Of one value from each thread of a row. Every thread of the block must call it.
+  template <class T, class Combine>
+  DVM_MEMBER T row_total(T value, Combine combine) {
     const int width = here(k.tile_lanes), group = min(width & -width, 32);
     FOR_EACH(level, 5) {
       const T other = __shfl_xor_sync(~0u, value, 1 << level);
@@ -171,7 +185,7 @@ struct Machine : Cursor {
         value = combine(value, as<T>(planes_of(first + other) + half));
       if (!IS_SPECIALIZED) __syncthreads();
     }
-    as<T>(narrows + place) = value;
+    return value;
   }
 
   DVM_MEMBER unsigned own_segment() const {

@@ -259,7 +259,14 @@ struct Cursor {
   template <int V, int Size>
   DVM_MEMBER void load_runs(Place planes, const Operand& operand, bool is_reused) const {
     char* const first = reinterpret_cast<char*>(operand.address);
-    load_runs<V, Size>(planes, first + (row_offset(operand) + first_lane) * Size, is_reused);
+    char* const address = first + (row_offset(operand) + first_lane) * Size;
+    load_runs<V, Size>(planes, address, is_reused);
+#ifdef X_PREFETCH
+    if (k.mode == MODE_COLUMN && k.rank == 2 && !is_reused && loop + X_PREFETCH * k.splits * k.tile_rows < k.loops)
+      for_each_run<V, Size>(address + X_PREFETCH * k.splits * k.tile_rows * operand.strides[1] * Size, [&](int, char* from) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+      });
+#endif
   }
 
   template <int V, int Size>

@@ -139,7 +139,8 @@ class Decoder {
       return word(in.b | unsigned(in.c) << 16);
     }
     fetch(in.a);
-    if (in.opcode == OP_MUL_F && in.a == in.b) step(SQUARE);
+    if (in.flags & FLAG_ACROSS) step(ACROSS);
+    else if (in.opcode == OP_MUL_F && in.a == in.b) step(SQUARE);
     else if (const auto direct = direct_handler(in)) step(*direct, place_of(in.b));
     else if (in.opcode != OP_COPY_F) apply_to_planes(in);
     if (kind_of(in.result) != KIND_ACCUMULATOR) step(PUT, place_of(in.result));
@@ -160,6 +161,7 @@ class Decoder {
   }
 
   void decode(const Instruction& in) {
+    if (in.flags & FLAG_ACROSS) return elementwise(in);
     switch (in.opcode) {
       case OP_LOAD: return load(in);
       case OP_STORE: return store(in);

@@ -34,6 +34,7 @@ enum Handler {
   LOOP,
   END,
   SQUARE,
+  ACROSS,
   SPREAD,
   PUT,
   WAIT,

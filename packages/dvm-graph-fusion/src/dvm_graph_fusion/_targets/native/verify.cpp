@@ -204,6 +204,7 @@ class CodeChecker {
   void check(int at) {
     const Instruction& in = k.code[at];
     require(for_cuda || !(in.flags & FLAG_NARROW), "a narrow instruction on the CPU");
+    if (in.flags & FLAG_ACROSS) return check_across(at);
     const bool is_wide = !(in.flags & FLAG_NARROW);
     switch (in.opcode) {
       case OP_LOAD: {
@@ -259,6 +260,14 @@ class CodeChecker {
 #undef X
       default: require(false, "unknown opcode");
     }
+  }
+
+  void check_across(int at) {
+    const bool holds_rows = k.mode == MODE_COLUMN && k.segments == 1 && loop_start >= 0;
+    require(for_cuda && holds_rows && k.tile_lanes * k.tile_rows % 32 == 0 &&
+                k.code[at].opcode == OP_FOLD_SUM_F && k.code[at].flags == FLAG_ACROSS,
+            "a misplaced sum across the lanes");
+    check_elementwise(at, 1, FLOAT, FLOAT);
   }
 
   void check_elementwise(int at, int arity, Type input, Type output) {

@@ -62,7 +62,7 @@ def with_backend(function: Callable[..., Any], backend: str, **options: Any) -> 
 
 
 def contenders(device: str) -> tuple[str, ...]:
-    return "aot_eager", "inductor", "dvm", *[INTERPRETER] * (device == "cuda")
+    return "inductor", "dvm", *[INTERPRETER] * (device == "cuda")
 
 
 def heat(call: Callable[[], Any], calls: int = 8) -> None:
@@ -77,6 +77,8 @@ def heat(call: Callable[[], Any], calls: int = 8) -> None:
 
 
 def ratios(times: Mapping[str, float]) -> Row:
+    if "inductor" not in times:
+        return {}
     names = {"dvm": "speed vs Inductor", INTERPRETER: "interpreter vs Inductor"}
     return {name: times["inductor"] / times[key] for key, name in names.items() if key in times}
 

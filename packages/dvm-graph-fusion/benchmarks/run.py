@@ -10,22 +10,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import allocator
 import decoding
 import everyday
 import fuse_generate
-import fuse_models
 import fuse_shapes
-import models
+import kernel_cases
+import model_suites
 import overheads
 import single_kernels
 import torch
 from harness import FAILURES, Row, attempt, hardware, table
 
 SUITES: dict[str, tuple[Any, Any]] = {
-    "kernels": (single_kernels.run, single_kernels.KERNELS),
-    "models": (models.run, models.CASES),
+    "kernels": (single_kernels.run, kernel_cases.KERNELS),
+    "models": (model_suites.run, model_suites.CASES),
     "overheads": (overheads.run, ["overheads"]),
-    "fuse": (fuse_models.run, fuse_models.CASES),
+    "fuse": (model_suites.run, model_suites.CASES),
     "generate": (fuse_generate.run, fuse_generate.CASES),
     "decoding": (decoding.run, decoding.CASES),
     "everyday": (everyday.run, everyday.CASES),
@@ -34,10 +35,13 @@ SUITES: dict[str, tuple[Any, Any]] = {
 WAITS = ("sooner than Inductor", "sooner than regional")
 RATIOS = (
     *WAITS,
+    "speed vs best peer",
     "speed vs eager",
     "speed vs Inductor",
     "speed vs regional",
     "interpreter vs Inductor",
+    "gain from huge pages",
+    "stock allocator vs Inductor",
     "times sooner",
     "memory vs Inductor",
 )
@@ -56,10 +60,14 @@ def report(results: dict[str, Any]) -> str:
     for suite in filter(results.get, SUITES):
         rows = results[suite]
         sections += [f"## {suite.capitalize()}", table(rows)]
-        if suite != "fuse":
+        if suite == "kernels":
+            for size in single_kernels.SIZES:
+                sections += means([row for row in rows if row["size"] == size], RATIOS, f", {size}")
+            continue
+        if suite not in model_suites.OURS:
             sections += means(rows, RATIOS)
             continue
-        sections += means(rows, WAITS)
+        sections += means(rows, WAITS if suite == "fuse" else RATIOS)
         for task in ("inference", "training"):
             sections += means([row for row in rows if task in row["model"]], RATIOS, f", {task}")
         if results["jobs"] > 1 and results["peers"]:
@@ -75,7 +83,7 @@ def report(results: dict[str, Any]) -> str:
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = results["models"]
+    rows = [row for row in results["models"] if "inductor ms" in row]
     figure = Figure(figsize=(10, 1.5 + 0.35 * len(rows)), layout="constrained")
     first, step = figure.subplots(1, 2, sharey=True)
     for shift, backend, colour in ((-0.2, "inductor", "#9aa0a6"), (0.2, "dvm", "#1a73e8")):
@@ -104,45 +112,66 @@ def main() -> None:
     parser.add_argument(
         "--peers",
         nargs="+",
-        choices=fuse_models.PEERS,
-        help="the compilers beside fuse; by default both on a GPU, and inductor on the CPU",
+        choices=model_suites.PEERS,
+        default=list(model_suites.PEERS),
+        help="the compilers that run the models too; by default all",
     )
     parser.add_argument(
-        "--no-peers", dest="peers", action="store_const", const=[], help="only fuse and eager"
+        "--no-peers", dest="peers", action="store_const", const=[], help="only ours and eager"
+    )
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        choices=single_kernels.SIZES,
+        default=single_kernels.SIZES,
+        help="the kernels' sizes; by default all",
+    )
+    parser.add_argument(
+        "--stock-allocator",
+        action="store_true",
+        help="on the CPU, leave malloc and huge pages as they are, where dvm has an advantage",
     )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    peers = options.peers
-    if peers is None:
-        peers = list(fuse_models.PEERS) if device == "cuda" else ["inductor"]
+    stock_allocator = options.stock_allocator or device == "cuda"
+    shared = [suite for suite in model_suites.OURS if suite in options.suites]
 
     options.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"hardware": hardware(device), "jobs": options.jobs}
-    results |= {"peers": peers, "failures": FAILURES}
+    results |= {"peers": options.peers, "stock allocator": stock_allocator, "failures": FAILURES}
 
     def save() -> None:
         (options.out / f"{device}.json").write_text(json.dumps(results, indent=1) + "\n")
 
-    def measure(suite: str, cache: Path) -> None:
+    def rows_of(suite: str, cache: Path) -> Iterator[tuple[str, Row]]:
         run, cases = SUITES[suite]
-        run = functools.partial(run, peers=peers) if suite == "fuse" else run
         chosen = [case for case in cases if any(part in case for part in options.only)]
+        if not chosen:
+            return
+        if suite in shared:
+            yield from run(device, chosen, options.jobs, cache, shared, options.peers)
+            return
+        run = functools.partial(run, sizes=options.sizes) if suite == "kernels" else run
+        yield from ((suite, row) for row in run(device, chosen, options.jobs, cache))
+
+    def measure(suite: str, cache: Path) -> None:
         columns = None
-        for row in run(device, chosen, options.jobs, cache) if chosen else ():
+        for owner, row in rows_of(suite, cache):
             header, _, line = table([row]).splitlines()
             print(*[header] * (header != columns), line, sep="\n", file=sys.stderr, flush=True)
             columns = header
-            results.setdefault(suite, []).append(row)
+            results.setdefault(owner, []).append(row)
             save()
 
     for suite in options.suites:
-        with tempfile.TemporaryDirectory() as cache:
-            attempt(f"the suite {suite}", measure, suite, Path(cache))
+        if suite not in shared[1:]:  # One run gives the rows of both.
+            with tempfile.TemporaryDirectory() as cache, allocator.conditions(stock_allocator):
+                attempt(f"the suite {suite}", measure, suite, Path(cache))
     save()
     (options.out / f"{device}.md").write_text(report(results))
     print(report(results))
-    if "models" in results:
+    if any("inductor ms" in row for row in results.get("models", [])):
         plot(results, options.out / f"{device}.png")
     sys.exit(bool(FAILURES))
 

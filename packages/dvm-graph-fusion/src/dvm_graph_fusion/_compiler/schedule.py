@@ -211,7 +211,8 @@ class _Scheduler:
                 continue
             same_buffer = any(store.access.buffer == task.buffer for store in old.stores)
             kernel = draft.kernel()
-            if (draft.shares_work or same_buffer) and _passes_pay(kernel) and fits(kernel):
+            belongs = draft.shares_work or same_buffer or _measures_rows(old, kernel)
+            if belongs and _passes_pay(kernel) and fits(kernel):
                 self.drafts[draft.position] = draft
                 self.ready[task.buffer] = max(self.ready.get(task.buffer, 0), draft.position)
                 return []
@@ -302,6 +303,15 @@ def _unrounded(kernel: Kernel, store: Store) -> Store:
     if node.op == f"round_{store.access.kind}":
         return store._replace(node=node.args[0])
     return store
+
+
+def _measures_rows(old: Draft, kernel: Kernel) -> bool:
+    """Statistics of two matrices share a kernel, so that what needs both can join it too."""
+    is_by_rows = len(kernel.sizes) > 1 and old.reduced == kernel.reduced == {len(kernel.sizes) - 1}
+    has_new_sum = sum(node.op in REDUCTIONS for node in old.nodes) < sum(
+        node.op in REDUCTIONS for node in kernel.nodes
+    )
+    return is_by_rows and has_new_sum and not any(kernel.is_wide(s.access) for s in kernel.stores)
 
 
 def _passes_pay(kernel: Kernel) -> bool:

@@ -38,6 +38,8 @@ class GraphBuilder(Builder):
         """The term, or terms, of each node inside the region."""
         self.stored_first: list[Node] = []
         """Operands that an earlier region must compute, though this one may make their views."""
+        self.known_sums: dict[tuple[int, ...], Term] = {}
+        """By a value's position and then the dims: its sum, where that takes no pass over it."""
         self._passed: dict[tuple[str, Node, DType], Term] = {}
 
     def argument(self, op: str, node: Node, shape: Shape, dtype: DType, *attr: str) -> Term:

@@ -12,7 +12,7 @@ from .. import _compat
 from . import sizes
 from .dtypes import BOOL, FLOAT8_E4M3, FLOAT32, FLOAT64, INT64, DType
 from .errors import DeclinedError
-from .ops import OPS
+from .ops import OPS, REDUCTIONS
 from .program import ARGUMENTS, VIEWS, Output, Value
 from .reference import torch_dtype
 from .sizes import Shape, Size, at_most, broadcast_shape, replaced
@@ -102,8 +102,20 @@ class Term:
 
     def reduce(self, op: str, dims: Sequence[int]) -> "Term":
         dims = tuple(sorted(dim for dim in dims if self.shape[dim] != 1))
+        if op == "sum" and len(dims) > 1 and self._has_like_rows(dims[-1]):
+            return self.reduce(op, dims[-1:]).reduce(op, dims[:-1])
         shape = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
         return self._derive(op, shape, dims) if dims else self
+
+    def _has_like_rows(self, dim: int) -> bool:
+        """Whether rows of this shape are reduced already, so that their sums could share a pass."""
+        values = self.builder.values
+        return dim == len(self.shape) - 1 and any(
+            value.op in REDUCTIONS
+            and value.attr == (dim,)
+            and values[value.args[0]].shape == self.shape
+            for value in values
+        )
 
     def gather(self, dim: int, index: "Term", nested: bool = False) -> "Term":
         """If ``dim`` is several dims of an argument, they are first copied into one.

@@ -74,6 +74,8 @@ class Target:
     eager = EagerKernels()
     stacked_points = 0
     """Unrelated kernels of up to so many points cost less than their launches, so share one."""
+    longest_held_row = 0
+    """If it is not 0, each pass over a longer row reads it from memory again."""
     tensor_core_dtypes: tuple[torch.dtype, ...] = ()
     """Convolutions in these are faster channels-last."""
     has_plain_strides = False

@@ -250,4 +250,8 @@ def nll_loss_backward(
     if labels.class_weights is not None:
         slope = slope * labels.class_weights
     places = labels.counts.apply("where", checked(labels.places, shape[labels.dim]), -1)
-    return one_hot(places, labels.dim, shape).apply("where", slope, 0)
+    gradient = one_hot(places, labels.dim, shape).apply("where", slope, 0)
+    if labels.class_weights is None:
+        row_sums = places.apply("ge", 0).apply("where", slope + 0, 0)
+        call.builder.known_sums[gradient.position, labels.dim] = row_sums
+    return gradient

@@ -14,7 +14,8 @@ from ..._ir.builder import Term
 from ..._ir.dtypes import FLOAT32, DType
 from ..._ir.ops import CANCELLED
 from ..._ir.reference import torch_dtype
-from ..._ir.sizes import product
+from ..._ir.sizes import Shape, product
+from .pieces import Pieces
 
 
 class ScaledMoments(NamedTuple):
@@ -35,6 +36,16 @@ def moments(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
     mean, squares = _corrected(guess, x - guess, dims, share)
     # Going on from the deviations lets a kernel drop the values, which saves registers.
     return mean, squares * share, x - guess - (mean - guess)
+
+
+def moments_of_pieces(pieces: Pieces, shape: Shape) -> tuple[Term, Term]:
+    """The mean and the biased variance, with that shape. The pieces are of equal length."""
+    means, variances, _ = moments(pieces.term, pieces.inner)
+    # With the reduced dims last, these passes share a kernel.
+    order = sorted(range(len(means.shape)), key=lambda dim: dim in pieces.outer)
+    dims = range(len(order) - len(pieces.outer), len(order))
+    mean, between, _ = moments(means.permute(order), dims)
+    return mean.reshape(shape), (variances.permute(order).mean(dims) + between).reshape(shape)
 
 
 def sums_exactly(x: Term, dims: Sequence[int], dtype: DType) -> bool:

@@ -1,5 +1,6 @@
 """Layer, RMS, batch and group normalisation. They are expanded here, since tracing that is slow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from ..._ir.errors import DeclinedError
 from ..._ir.reference import torch_dtype
 from ..._ir.sizes import Shape, exact_quotient
 from ..call import Call
-from .moments import moments, plain_moments, sums_exactly
+from .moments import moments, moments_of_pieces, plain_moments, sums_exactly
 from .operands import RefusedError, Takes
+from .pieces import in_pieces
 from .registry import rule
 
 Results = tuple[Term | None, ...]
@@ -28,6 +30,15 @@ def _affine(term: Term, weight: Term | None, bias: Term | None = None) -> Term:
     return term if bias is None else term + bias
 
 
+def _moments(call: Call, x: Node, term: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
+    pieces = in_pieces(call, x, term, dims)
+    if pieces is None:
+        return moments(term, dims)
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(term.shape))
+    mean, variance = moments_of_pieces(pieces, shape)
+    return mean, variance, term - mean
+
+
 def _standardise(measured: tuple[Term, Term, Term], eps: Term) -> tuple[Term, Term, Term]:
     """The result, the mean, and the reciprocal of the standard deviation."""
     mean, variance, centred = measured
@@ -42,7 +53,7 @@ def layer_norm(call: Call, x: Node, shape: Any, weight: Any, bias: Any, eps: Any
     if sums_exactly(term, dims, dtype):
         measured = plain_moments(call.rounded(x), dims, dtype)
     else:
-        measured = moments(term, dims)
+        measured = _moments(call, x, term, dims)
     normal, mean, scale = _standardise(measured, call.get(eps))
     return _affine(normal, call.optional(weight), call.optional(bias)), mean, scale
 
@@ -82,7 +93,7 @@ class _Channels:
     """Operands that have one value for each channel, which is dim 1."""
 
     def __init__(self, call: Call, x: Node) -> None:
-        self.call, self.x = call, call.get(x)
+        self.call, self.node, self.x = call, x, call.get(x)
         self.others = [dim for dim in range(len(self.x.shape)) if dim != 1]
         self.shape: Shape = (self.x.shape[1], *[1] * (len(self.others) - 1))
 
@@ -114,7 +125,7 @@ def batch_norm_inference(
 def _over_batch(channels: _Channels, weight: Any, bias: Any, eps: Any) -> tuple[Term, ...]:
     """The result, the mean, the reciprocal of the standard deviation, and the variance."""
     # The result has a pass of its own, which is shortest if it starts from the values.
-    mean, variance, _ = moments(channels.x, channels.others)
+    mean, variance, _ = _moments(channels.call, channels.node, channels.x, channels.others)
     scale = (variance + channels.call.get(eps)).apply("rsqrt")
     normal = (channels.x - mean) * scale
     return (
@@ -190,7 +201,7 @@ def group_norm(
 ) -> Results:
     channels = _Channels(call, x)
     grouped = channels.x.reshape(channels.grouped_shape(groups))
-    measured = moments(grouped, range(2, len(grouped.shape)))
+    measured = _moments(call, x, grouped, range(2, len(grouped.shape)))
     normal, mean, scale = _standardise(measured, call.get(eps))
     normal = normal.reshape(channels.x.shape)
     return _affine(normal, channels.optional(weight), channels.optional(bias)), mean, scale

@@ -4,14 +4,17 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ..._ir.builder import Term
 from ..._ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType, dtype_named
+from ..._ir.reference import torch_dtype
 from ..call import Call, dims_of
 from ..effects import op_name, producer
 from .moments import scaled_moments
 from .operands import RefusedError, Takes, known
+from .pieces import in_pieces
 from .registry import rule
 
 
@@ -162,6 +165,22 @@ def _check_softmax_dtypes(call: Call, result: DType, operand: DType, widens: boo
         raise RefusedError(f"a softmax from {operand} to {result}")
 
 
+def _parts_of(call: Call, x: Node, dim: int) -> tuple[Term, Term, Term]:
+    """As ``_softmax_parts``, in one pass over a long row."""
+    term = call.get(x)
+    pieces = in_pieces(call, x, term, dims_of(term, dim))
+    if pieces is None:
+        return _softmax_parts(term, dim)
+    peaks = pieces.term.reduce("amax", pieces.inner)
+    # A piece that is all minus infinity must add nothing, and not NaN.
+    floors = peaks.apply("maximum", torch.finfo(torch_dtype(term.dtype)).min)
+    totals = (pieces.term - floors).apply("exp").reduce("sum", pieces.inner)
+    peak = peaks.reduce("amax", pieces.outer)
+    total = (totals * (floors - peak).apply("exp")).reduce("sum", pieces.outer)
+    peak, total = (each.reshape((*term.shape[:-1], 1)) for each in (peak, total))
+    return peak, term - peak, total
+
+
 def _softmax_parts(term: Term, dim: int) -> tuple[Term, Term, Term]:
     """The peak, each value less the peak, and the sum of their exponentials."""
     dims = dims_of(term, dim)
@@ -171,14 +190,14 @@ def _softmax_parts(term: Term, dim: int) -> tuple[Term, Term, Term]:
 
 @rule("prims.prepare_softmax_online.default")
 def prepare_softmax(call: Call, x: Node, dim: int) -> tuple[Term, Term]:
-    peak, _, total = _softmax_parts(call.get(x), dim)
+    peak, _, total = _parts_of(call, x, dim)
     return peak, total
 
 
 @rule("_softmax.default", takes=Takes.FLOATS)
 def softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
     _check_softmax_dtypes(call, call.dtype, call.dtype_of(x), half_to_float)
-    _, shifted, total = _softmax_parts(call.get(x), dim)
+    _, shifted, total = _parts_of(call, x, dim)
     return shifted.apply("exp") * total.apply("reciprocal")
 
 
@@ -199,7 +218,7 @@ def safe_weights(scores: Term, dim: int) -> Term:
 @rule("_log_softmax.default", takes=Takes.FLOATS)
 def log_softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Term:
     _check_softmax_dtypes(call, call.dtype, call.dtype_of(x), half_to_float)
-    _, shifted, total = _softmax_parts(call.get(x), dim)
+    _, shifted, total = _parts_of(call, x, dim)
     return shifted - total.apply("log")
 
 
@@ -219,4 +238,6 @@ def log_softmax_backward(call: Call, grad: Node, output: Node, dim: int, input_d
     wide, narrow = call.dtype_of(grad), dtype_named(input_dtype)
     _check_softmax_dtypes(call, wide, narrow, wide is not narrow)
     dy, y = call.get(grad), call.get(output)
-    return dy - y.apply("exp") * dy.reduce("sum", dims_of(y, dim))
+    dims = dims_of(y, dim)
+    total = call.builder.known_sums.get((dy.position, *dims)) or dy.reduce("sum", dims)
+    return dy - y.apply("exp") * total

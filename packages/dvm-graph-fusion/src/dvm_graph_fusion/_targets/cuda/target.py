@@ -16,7 +16,7 @@ from ..target import EagerKernels, Runner, Target
 from . import builds
 from .machines import CudaMachines
 from .stacking import stacks
-from .tiling import SMALL_WORK
+from .tiling import LARGEST_BLOCK, SMALL_WORK
 
 # The machine's threads wait for each other in ways that older GPUs cannot.
 OLDEST_ARCHITECTURE = 70
@@ -35,6 +35,7 @@ class CudaTarget(Target):
         always_contracts=True,
     )
     stacked_points = SMALL_WORK
+    longest_held_row = LARGEST_BLOCK * builds.MANY_ELEMENTS
     tensor_core_dtypes = (torch.float16, torch.bfloat16)
     has_plain_strides = True
     has_cuda_graphs = aborts_on_faults = True

@@ -19,11 +19,14 @@ LARGEST_BLOCK = 1024
 SMALL_WORK = 1 << 18
 # Up to here, tall blocks sum columns sooner than a second kernel could start.
 SMALL_COLUMNS = 4 * SMALL_WORK
+SMALL_POINTWISE = SMALL_WORK
+ROW_BLOCKS = 8
+CROSS_E = (16, 4)
 FEW_COLUMNS = 5 * SMALL_WORK
 # A loop of so few steps costs less than a second kernel to join its parts.
 FEW_STEPS = 4
 # Rows that are read again get wide blocks: with few under way at once, they stay in the cache.
-REREAD_STEPS, REREAD_BLOCK = 2, 1024
+REREAD_STEPS, REREAD_BLOCK = 2, 512
 # A matrix with both sides this long fills the GPU with a warp for each row.
 LARGE_PRODUCT = 2048
 # A split reduction aims for this many blocks, which keep memory busy.
@@ -61,11 +64,11 @@ class CudaTiler:
         geometry = work.geometry
         if geometry.points <= SMALL_WORK:
             return None
-        for elements in (MANY_ELEMENTS, FEW_ELEMENTS):
+        for elements in CROSS_E:
             row_threads = ceil_div(geometry.lane.size, elements)
             lanes, _ = _row_block(row_threads, BLOCK)
             if lanes > TALL_BLOCK:
-                return None
+                continue
             rows = max(
                 _power_of_two(ceil_div(CROSSING_BLOCK, lanes)), WARP // math.gcd(lanes, WARP)
             )
@@ -113,7 +116,15 @@ class CudaTiler:
             blocks, steps = ceil_div(geometry.kept_rows, rows), segments * geometry.reduced_rows
         if work.may_split and looped and steps > FEW_STEPS:
             # Each part takes at least two steps.
-            splits = max(1, min(self.processors * BLOCKS_PER_PROCESSOR // blocks, steps // 2))
+            splits = max(
+                1,
+                min(
+                    self.processors
+                    * (ROW_BLOCKS if mode == Mode.ROW else BLOCKS_PER_PROCESSOR)
+                    // blocks,
+                    steps // 2,
+                ),
+            )
         style = Style(AccumulatorAssembler, mode, looped, elements)
         return Tiling(style, lanes, rows, splits, _vector(work, elements))
 
@@ -136,7 +147,12 @@ def _element_choices(work: Workload) -> tuple[int, ...]:
     if geometry.mode == Mode.COLUMN and geometry.points <= FEW_COLUMNS:
         return (FEW_ELEMENTS,)
     is_long_row = geometry.mode == Mode.ROW and geometry.lane.size > FEW_ELEMENTS * LARGEST_BLOCK
-    is_small = geometry.points <= SMALL_WORK and not is_long_row
+    # Integers, such as indices, are taken one at a time.
+    is_long_row &= not (work.single_pass and WORD_BYTES in work.item_sizes)
+    is_small = (
+        geometry.points <= (SMALL_POINTWISE if geometry.mode == Mode.ELEMENTWISE else SMALL_WORK)
+        and not is_long_row
+    )
     if is_small or geometry.lane.size < MANY_ELEMENTS:
         return (FEW_ELEMENTS,)
     return MANY_ELEMENTS, FEW_ELEMENTS

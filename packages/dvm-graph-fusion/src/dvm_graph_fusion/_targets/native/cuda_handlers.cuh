@@ -49,6 +49,11 @@ ON(ACROSS) {
   FOR_EACH(e, E) acc[e] = total;
 }
 
+ON(DIVIDE_BY_SINGLE) {
+  const Divisor divisor(as_float(unsigned(single(argument))));
+  FOR_EACH(e, E) acc[e] = divisor.divide(acc[e]);
+}
+
 ON(SPREAD) {
   const float value = as_float(unsigned(single(argument >> 1)));
   as<float4>(planes + (argument & 1) * PLANE) = {value, value, value, value};

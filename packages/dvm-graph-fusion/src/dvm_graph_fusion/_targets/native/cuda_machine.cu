@@ -12,6 +12,8 @@ DVM_INLINE void wait_for_earlier_kernels() {
 #ifdef X_EARLY
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#elif defined(X_LATE)
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #elif __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");

@@ -61,6 +61,16 @@ DVM_INLINE float polynomial(float x, float sum, Rest... rest) {
   return ((sum = fmaf(sum, x, rest)), ...);
 }
 
+// One instruction each, within 2 ulp. A subnormal result is 0.
+#define X(name, instruction)                               \
+  DVM_INLINE float name(float a) {                         \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(a)); \
+    return a;                                              \
+  }
+X(quick_exp2, "ex2")
+X(v_quick_reciprocal, "rcp")
+#undef X
+
 // These seven are our own, since NVRTC's give other bits from one version to the next, and a
 // shipped interpreter must agree with the builds of the installed NVRTC. The first two are within 3
 // ulp.
@@ -69,10 +79,9 @@ DVM_INLINE float v_erf(float a) {
   const float near = polynomial(a * a, 7.85381e-05f, -0.000801018f, 0.0051883264f, -0.026853811f,
                                 0.112835854f, -0.37612626f, 0.12837917f);
   const float size = fabsf(a);
-  float rest = size * polynomial(size, -2.0389982e-05f, 0.0005082993f, -0.0054312204f, 0.034661405f,
-                                 -0.15371777f, -0.91605127f, -1.6283658f);
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(rest));
-  return size > 1.0f ? copysignf(1.0f - rest, a) : fmaf(near, a, a);
+  const float far = polynomial(size, -2.0389982e-05f, 0.0005082993f, -0.0054312204f, 0.034661405f,
+                               -0.15371777f, -0.91605127f, -1.6283658f);
+  return size > 1.0f ? copysignf(1.0f - quick_exp2(size * far), a) : fmaf(near, a, a);
 }
 
 DVM_INLINE float v_expm1(float a) {
@@ -132,7 +141,6 @@ DVM_INLINE float v_atan2(float a, float b) {
 __device__ __noinline__ float v_fmod(float a, float b) { return fmodf(a, b); }
 __device__ __noinline__ double v_fmod(double a, double b) { return fmod(a, b); }
 
-DVM_INLINE float v_quick_reciprocal(float a) { return __fdividef(1.0f, a); }
 DVM_INLINE double v_quick_reciprocal(double a) { return 1.0 / a; }
 
 #if __CUDA_ARCH__ >= 800
@@ -248,6 +256,57 @@ DVM_INLINE Int division_by_zero() { return -1; }
 DVM_INLINE Int index_out_of_bounds() { return __trap(), 0; }
 
 #include "functions.h"
+
+// GELU in float32, with half the instructions of its formulas. Like them, the gates are right to
+// about 1e-7, however small they are.
+constexpr double LOG2_E = 1.4426950408889634;
+
+DVM_INLINE float normal_cdf(float a) {
+  // A minimax fit of log2(normal_cdf(-|a|)), which goes on falling.
+  const float tail = quick_exp2(polynomial(fabsf(a), -2.3349291e-06f, 3.3737575e-05f,
+                                           -0.00016129269f, -0.00019170632f, 0.0071268687f,
+                                           -0.052533615f, -0.45919827f, -1.151106f, -1.0f));
+  return a > 0.0f ? 1.0f - tail : tail;
+}
+DVM_INLINE float v_gelu(float a) { return a * normal_cdf(a); }
+
+DVM_INLINE float v_gelu_slope(float a) {
+  const float bell = quick_exp2(a * a * float(-0.5 * LOG2_E));
+  return fmaf(a * float(0.5 * SQRT_2_OVER_PI), bell, normal_cdf(a));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u).
+DVM_INLINE float tanh_gate(float a) {
+  constexpr double SCALE = -2 * LOG2_E * SQRT_2_OVER_PI;
+  const float power = a * fmaf(a * a, float(SCALE * GELU_CUBIC), float(SCALE));
+  return v_quick_reciprocal(1.0f + quick_exp2(power));
+}
+DVM_INLINE float v_gelu_tanh(float a) { return a * tanh_gate(a); }
+
+DVM_INLINE float v_gelu_tanh_slope(float a) {
+  constexpr double SCALE = 2 * SQRT_2_OVER_PI;
+  const float gate = tanh_gate(a);
+  const float inner_slope = fmaf(a * a, float(SCALE * 3 * GELU_CUBIC), float(SCALE));
+  return fmaf(a * fmaf(-gate, gate, gate), inner_slope, gate);
+}
+
+// Divides many numbers by one, with no branch. One correction of a product with the rounded
+// reciprocal gives the rounded quotient (Markstein), unless the dividend is under about 2^-100.
+struct Divisor {
+  float scale, scaled, reciprocal;
+
+  DVM_MEMBER explicit Divisor(float b) {
+    const float size = fabsf(b);
+    scale = copysignf(size < 0x1p-60f ? 0x1p60f : size > 0x1p60f ? 0x1p-60f : 1.0f, b);
+    scaled = b * scale, reciprocal = 1.0f / scaled;
+  }
+
+  DVM_MEMBER float divide(float a) const {
+    const float guess = a * scale * reciprocal;
+    const float better = fmaf(-fmaf(scaled, guess, -a * scale), reciprocal, guess);
+    return better == better ? better : guess;
+  }
+};
 
 // Any elementwise op, on one element. Narrow values integers and doubles go through here.
 DVM_OUTLINED Int apply_to_words(int opcode, Int first, Int second, Int third) {

@@ -79,13 +79,17 @@ class Decoder {
     return kind == KIND_NARROW ? number * NARROW_PLANE : (SPREAD_PLANES + number) * PLANE;
   }
 
+  static bool is_single(unsigned reg) {
+    return kind_of(reg) == KIND_NARROW || kind_of(reg) == KIND_CONSTANT;
+  }
+
   void fetch(unsigned reg) {
     if (kind_of(reg) != KIND_ACCUMULATOR) step(fetch_handler(kind_of(reg)), place_of(reg));
   }
 
   unsigned as_planes(unsigned reg, int spread_plane) {
     if (kind_of(reg) == KIND_FLOAT32) return place_of(reg);
-    if (kind_of(reg) != KIND_NARROW && kind_of(reg) != KIND_CONSTANT) unreadable();
+    if (!is_single(reg)) unreadable();
     step(SPREAD, reg << 1 | spread_plane);
     return spread_plane * PLANE | IS_SPREAD;
   }
@@ -141,6 +145,7 @@ class Decoder {
     fetch(in.a);
     if (in.flags & FLAG_ACROSS) step(ACROSS);
     else if (in.opcode == OP_MUL_F && in.a == in.b) step(SQUARE);
+    else if (in.opcode == OP_DIV_F && is_single(in.b)) step(DIVIDE_BY_SINGLE, in.b);
     else if (const auto direct = direct_handler(in)) step(*direct, place_of(in.b));
     else if (in.opcode != OP_COPY_F) apply_to_planes(in);
     if (kind_of(in.result) != KIND_ACCUMULATOR) step(PUT, place_of(in.result));

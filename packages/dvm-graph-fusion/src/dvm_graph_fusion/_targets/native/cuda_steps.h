@@ -35,6 +35,7 @@ enum Handler {
   END,
   SQUARE,
   ACROSS,
+  DIVIDE_BY_SINGLE,
   SPREAD,
   PUT,
   WAIT,

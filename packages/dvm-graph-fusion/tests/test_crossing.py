@@ -46,7 +46,7 @@ def keeps_each_rows_sum(grad, x, weight):
 
 CROSSED = [centred, with_a_bias_gradient, with_two_sums_in_turn, over_a_dead_operand]
 APART = [needs_the_columns_first, reads_other_rows, keeps_each_rows_sum]
-SHAPES = [(4, 300, 768), (1111, 4096), (3, 701, 250), (9000, 40), (600, 1001), (700, 7168)]
+SHAPES = [(4, 300, 768), (1111, 4096), (3, 701, 250), (9000, 40), (800, 1001), (800, 7168)]
 
 
 def arguments(shape, dtype, device):

@@ -25,6 +25,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -324,6 +325,15 @@ class OneLoop(TorchDispatchMode):
         return op(*tree_map_only(torch.Tensor, lambda x: torch.stack([x] * 128), args))[0]
 
 
+class WithItsOperandsDtype(TorchFunctionMode):
+    """The last argument of softmax's backward must match its tensors."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._softmax_backward_data:
+            args = (*args[:3], args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
 def is_within_eagers_error(ours, eager, truth):
     """A 16-bit gradient is a sum of several rounded steps, which we round at fewer places.
 
@@ -340,9 +350,8 @@ def compare(op, call, function, tensors, actual):
 
         def precise(number=number):
             doubles = [t.double() if t.is_floating_point() else t for t in tensors]
-            if op.name == "_softmax_backward_data" and len(doubles) == 2:
-                return op(*doubles, call[0][2], torch.float64)  # Its last argument must match them.
-            return tree_leaves(function(*doubles))[number].double()
+            with WithItsOperandsDtype():
+                return tree_leaves(function(*doubles))[number].double()
 
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), call
         good = is_acceptable(ours, eager, precise)

@@ -35,6 +35,10 @@ class Geometry(NamedTuple):
         return math.prod([axis.size for axis in self.loops])
 
     @property
+    def results(self) -> int:
+        return self.kept_rows * (1 if self.mode == Mode.ROW else self.lane.size)
+
+    @property
     def points(self) -> int:
         return self.lane.size * self.kept_rows * self.reduced_rows
 

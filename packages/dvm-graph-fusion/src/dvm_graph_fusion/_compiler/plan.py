@@ -150,10 +150,11 @@ class Planner:
         for store, (_, access, donor, _) in enumerate(kernel.stores):
             if donor is not None:
                 load = [place.buffer for place in kernel.accesses].index(donor)
+                points = geometry.points if kernel.is_wide(access) else geometry.results
                 if (
                     offsets[load] == offsets[store]
                     and all(axis.strides[load] == axis.strides[store] for axis in axes)
-                    and args[donor].numel() == geometry.points
+                    and args[donor].numel() == points
                 ):
                     donors[access.buffer] = donor
         return donors

@@ -4,15 +4,14 @@ Each value that may have to reach memory is a task. A task joins a recent kernel
 with it, and otherwise starts a new one. A temporary that no kernel loads is never written.
 """
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from .._ir.ops import OPS, REDUCTIONS
 from .._ir.program import PATCHES, Program, Value
 from .._ir.sizes import Shape, Size, contiguous_strides, product, replaced
-from . import indexing
 from .bands import band_heights
 from .crossing import crossed
+from .donors import with_donors
 from .draft import Draft
 from .indexing import ORIGIN, Index, along, combine
 from .keeping import checked_apart, patched_in_turn, worth_keeping
@@ -94,12 +93,20 @@ class _Scheduler:
             return replace(plain, crossed=self._schedule(joined, output_buffers))
         return plain
 
-    def _schedule(self, kernels: list[Kernel], output_buffers: tuple[int, ...]) -> Schedule:
+    def _schedule(self, kernels: list[Kernel], outputs: tuple[int, ...]) -> Schedule:
         written = {store.access.buffer for kernel in kernels for store in kernel.stores}
         buffers = {number: self.buffers[number] for number in sorted(written)}
-        kernels = [one.with_raw_moves() for one in self._with_donors(kernels, output_buffers)]
-        targets = frozenset(o.target for o in self.program.outputs if o.target is not None)
-        return Schedule(tuple(self.products), buffers, tuple(kernels), output_buffers, targets)
+        targets = {
+            buffer: output.target
+            for buffer, output in zip(outputs, self.program.outputs, strict=True)
+            if output.target is not None
+        }
+        products = range(len(self.program.arguments), self.first_buffer)
+        dead = {*self.program.donated, *products} - set(outputs)
+        dtypes = {home.buffer: self.values[n].dtype for n, home in self.homes.items()}
+        kernels = [one.with_raw_moves() for one in with_donors(kernels, targets, dead, dtypes)]
+        overwritten = frozenset(targets.values())
+        return Schedule(tuple(self.products), buffers, tuple(kernels), outputs, overwritten)
 
     def _materialize(self, position: int, strides: Shape, piecewise: bool = False) -> int:
         value = self.values[position]
@@ -252,45 +259,6 @@ class _Scheduler:
                 needed.update(access.buffer for access in kernel.accesses)
                 kernels.append(kernel)
         return kernels[::-1]
-
-    def _with_donors(self, kernels: list[Kernel], outputs: tuple[int, ...]) -> list[Kernel]:
-        """Pair stores with dead buffers that their kernel reads once, and no later one reads."""
-        targets = {
-            buffer: output.target
-            for buffer, output in zip(outputs, self.program.outputs, strict=True)
-            if output.target is not None
-        }
-        products = range(len(self.program.arguments), self.first_buffer)
-        dead = {*self.program.donated, *products} - set(outputs)
-        last_reader = {a.buffer: kernel for kernel in kernels for a in kernel.accesses}
-        writers = Counter(s.access.buffer for k in kernels for s in k.stores if not s.is_patch)
-        dtypes = {home.buffer: self.values[n].dtype for n, home in self.homes.items()}
-
-        def with_donors(kernel: Kernel) -> Kernel:
-            reads = Counter(access.buffer for access in kernel.accesses[len(kernel.stores) :])
-            loads = [n.attr for n in kernel.nodes if n.op == "load" and not n.attr.lookup]
-            free = [a for a in loads if reads[a.buffer] == 1 and last_reader[a.buffer] is kernel]
-            stores = []
-            for store in kernel.stores:
-                place = store.access
-                allowed = {targets[place.buffer]} if place.buffer in targets else dead
-                fitting = [
-                    load
-                    for load in free
-                    if load.buffer in allowed
-                    and load.kind is place.kind is dtypes[load.buffer]
-                    and len(indexing.axes_of(load.forms)) == len(kernel.sizes)
-                ]
-                is_whole = (
-                    writers[place.buffer] == 1 and kernel.is_wide(place) and not store.is_patch
-                )
-                if fitting and is_whole:
-                    free.remove(fitting[0])
-                    store = store._replace(donor=fitting[0].buffer)
-                stores.append(store)
-            return replace(kernel, stores=tuple(stores))
-
-        return [with_donors(kernel) for kernel in kernels]
 
 
 def _identity(shape: Shape) -> Index:

@@ -41,11 +41,8 @@ def moments(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
 def moments_of_pieces(pieces: Pieces, shape: Shape) -> tuple[Term, Term]:
     """The mean and the biased variance, with that shape. The pieces are of equal length."""
     means, variances, _ = moments(pieces.term, pieces.inner)
-    # With the reduced dims last, these passes share a kernel.
-    order = sorted(range(len(means.shape)), key=lambda dim: dim in pieces.outer)
-    dims = range(len(order) - len(pieces.outer), len(order))
-    mean, between, _ = moments(means.permute(order), dims)
-    return mean.reshape(shape), (variances.permute(order).mean(dims) + between).reshape(shape)
+    mean, between, _ = moments(means, pieces.outer)
+    return mean.reshape(shape), (variances.mean(pieces.outer) + between).reshape(shape)
 
 
 def sums_exactly(x: Term, dims: Sequence[int], dtype: DType) -> bool:

@@ -11,29 +11,24 @@ from .builds import FEW_ELEMENTS, MANY_ELEMENTS
 WARP = 32
 # Threads of an ordinary block. Several such blocks share a processor, and hide each other's loads.
 BLOCK = 128
-# Threads of a block that walks short columns alone.
+# Threads of a block that has a processor almost to itself.
 TALL_BLOCK = 512
 # CUDA's limit.
 LARGEST_BLOCK = 1024
 # A kernel of up to so many points is bound by latency, so wants many threads with little to do.
 SMALL_WORK = 1 << 18
 # Up to here, tall blocks sum columns sooner than a second kernel could start.
-SMALL_COLUMNS = 4 * SMALL_WORK
-SMALL_POINTWISE = SMALL_WORK
-ROW_BLOCKS = 8
-CROSS_E = (16, 4)
-FEW_COLUMNS = 5 * SMALL_WORK
+SMALL_COLUMNS = 5 * SMALL_WORK
 # A loop of so few steps costs less than a second kernel to join its parts.
 FEW_STEPS = 4
-# Rows that are read again get wide blocks: with few under way at once, they stay in the cache.
-REREAD_STEPS, REREAD_BLOCK = 2, 512
 # A matrix with both sides this long fills the GPU with a warp for each row.
 LARGE_PRODUCT = 2048
 # A split reduction aims for this many blocks, which keep memory busy.
 BLOCKS_PER_PROCESSOR = 8
-# To sum rows and columns together: the least threads of a block, those of a processor, and the
-# least rows that each walks, so that they are worth its partial results.
-CROSSING_BLOCK, CROSSING_THREADS, CROSSING_STEPS = 128, 512, 4
+# Code this long takes too many registers for those to run at once. Twice as many end more evenly.
+LONG_CODE = 24
+# A block that sums rows and columns together takes so many steps, to be worth its partial results.
+CROSSING_STEPS = 6
 # With a transposed operand a block is this many elements wide, so that it is also tall.
 TRANSPOSED_WIDTH = 64
 # Half a warp reads whole lines of a row. More threads are better spent on other rows.
@@ -62,23 +57,18 @@ class CudaTiler:
 
     def whole_rows(self, work: Workload) -> Tiling | None:
         geometry = work.geometry
-        if geometry.points <= SMALL_WORK:
+        if (
+            geometry.points <= SMALL_WORK
+            or geometry.reduced_rows < self.processors * CROSSING_STEPS
+        ):
             return None
-        for elements in CROSS_E:
-            row_threads = ceil_div(geometry.lane.size, elements)
-            lanes, _ = _row_block(row_threads, BLOCK)
-            if lanes > TALL_BLOCK:
-                continue
-            rows = max(
-                _power_of_two(ceil_div(CROSSING_BLOCK, lanes)), WARP // math.gcd(lanes, WARP)
-            )
-            blocks = self.processors * max(1, CROSSING_THREADS // (lanes * rows))
-            splits = min(blocks, ceil_div(geometry.reduced_rows, rows * CROSSING_STEPS))
-            style = Style(AccumulatorAssembler, Mode.COLUMN, True, elements)
-            tiling = Tiling(style, lanes, rows, splits, _vector(work, elements))
-            if self._fits(work, tiling, blocks=1):
-                return tiling if geometry.reduced_rows >= self.processors * CROSSING_STEPS else None
-        return None
+        lanes, _ = _row_block(ceil_div(geometry.lane.size, MANY_ELEMENTS), BLOCK)
+        rows = max(_power_of_two(ceil_div(BLOCK, lanes)), WARP // math.gcd(lanes, WARP))
+        blocks = self.processors * max(1, TALL_BLOCK // (lanes * rows))
+        splits = min(blocks, ceil_div(geometry.reduced_rows, rows * CROSSING_STEPS))
+        style = Style(AccumulatorAssembler, Mode.COLUMN, True, MANY_ELEMENTS)
+        tiling = Tiling(style, lanes, rows, splits, _vector(work, MANY_ELEMENTS))
+        return tiling if lanes <= TALL_BLOCK and self._fits(work, tiling, blocks=1) else None
 
     def _fits(self, work: Workload, tiling: Tiling, blocks: int = 2) -> bool:
         """By default it leaves room for a second block, whose loads overlap this one's work."""
@@ -99,33 +89,23 @@ class CudaTiler:
         elif mode == Mode.COLUMN:
             lanes, rows = self._column_block(work, row_threads, block, may_grow)
         else:
-            looped = not may_grow or bool(geometry.loops) or row_threads > LARGEST_BLOCK
-            threads = min(row_threads, block) if looped else row_threads
-            if looped and may_grow and not work.single_pass:
-                threads = min(_power_of_two(ceil_div(row_threads, REREAD_STEPS)), REREAD_BLOCK)
-                threads = max(threads, min(row_threads, block))
-            if may_grow and _is_large_product(work):
-                threads = min(_power_of_two(ceil_div(row_threads, FEW_STEPS)), 2 * block)
-                looped = True
+            threads = min(row_threads, block)
+            if may_grow:
+                threads, looped = _threads_for_a_row(work, row_threads, block)
             lanes, rows = _row_block(threads, block)
 
+        style = Style(AccumulatorAssembler, mode, looped, elements)
         segments, splits = ceil_div(row_threads, lanes), 1
         if mode == Mode.COLUMN:
             blocks, steps = segments * geometry.kept_rows, ceil_div(geometry.reduced_rows, rows)
         else:
             blocks, steps = ceil_div(geometry.kept_rows, rows), segments * geometry.reduced_rows
         if work.may_split and looped and steps > FEW_STEPS:
+            wanted = self.processors * BLOCKS_PER_PROCESSOR
+            if mode == Mode.ROW and len(work.code(style).instructions) >= LONG_CODE:
+                wanted *= 2
             # Each part takes at least two steps.
-            splits = max(
-                1,
-                min(
-                    self.processors
-                    * (ROW_BLOCKS if mode == Mode.ROW else BLOCKS_PER_PROCESSOR)
-                    // blocks,
-                    steps // 2,
-                ),
-            )
-        style = Style(AccumulatorAssembler, mode, looped, elements)
+            splits = max(1, min(wanted // blocks, steps // 2))
         return Tiling(style, lanes, rows, splits, _vector(work, elements))
 
     def _column_block(
@@ -143,19 +123,26 @@ class CudaTiler:
 
 
 def _element_choices(work: Workload) -> tuple[int, ...]:
-    geometry = work.geometry
-    if geometry.mode == Mode.COLUMN and geometry.points <= FEW_COLUMNS:
-        return (FEW_ELEMENTS,)
-    is_long_row = geometry.mode == Mode.ROW and geometry.lane.size > FEW_ELEMENTS * LARGEST_BLOCK
-    # Integers, such as indices, are taken one at a time.
-    is_long_row &= not (work.single_pass and WORD_BYTES in work.item_sizes)
-    is_small = (
-        geometry.points <= (SMALL_POINTWISE if geometry.mode == Mode.ELEMENTWISE else SMALL_WORK)
-        and not is_long_row
-    )
-    if is_small or geometry.lane.size < MANY_ELEMENTS:
+    mode, length = work.geometry.mode, work.geometry.lane.size
+    is_small = work.geometry.points <= (SMALL_COLUMNS if mode == Mode.COLUMN else SMALL_WORK)
+    # Many elements would spare a long row its loop. But integers are taken one at a time.
+    has_integers = work.single_pass and WORD_BYTES in work.item_sizes
+    is_long_row = mode == Mode.ROW and length > FEW_ELEMENTS * LARGEST_BLOCK and not has_integers
+    if (is_small and not is_long_row) or length < MANY_ELEMENTS:
         return (FEW_ELEMENTS,)
     return MANY_ELEMENTS, FEW_ELEMENTS
+
+
+def _threads_for_a_row(work: Workload, row_threads: int, block: int) -> tuple[int, bool]:
+    """If a block may grow; and whether they walk the row in a loop."""
+    if _is_large_product(work):
+        return min(_power_of_two(ceil_div(row_threads, FEW_STEPS)), 2 * block), True
+    if not work.geometry.loops and row_threads <= LARGEST_BLOCK:
+        return row_threads, False
+    if not work.single_pass:
+        # With wide blocks, few rows are under way at once, so the cache has them for the next pass.
+        block = max(block, min(_power_of_two(ceil_div(row_threads, 2)), TALL_BLOCK))
+    return min(row_threads, block), True
 
 
 def _is_large_product(work: Workload) -> bool:

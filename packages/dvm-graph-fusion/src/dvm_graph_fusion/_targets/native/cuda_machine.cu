@@ -6,17 +6,12 @@
 // So is DVM_STEPS, for a build that is specialized to one kernel.
 #include "cuda_memory.cuh"
 
-// From compute capability 9.0, a kernel starts while the one before it is ending. So this comes
-// before any load or store.
-DVM_INLINE void wait_for_earlier_kernels() {
-#ifdef X_EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
+// From compute capability 9.0, a kernel starts before the earlier ones have ended. So this comes
+// before any load or store. The kernel just before ends only after its own wait.
+DVM_INLINE void wait_for_earlier_kernels(bool lets_later_ones_start) {
+#if __CUDA_ARCH__ >= 900
+  if (lets_later_ones_start) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#elif defined(X_LATE)
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#elif __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -146,17 +141,23 @@ struct Machine : Cursor {
       const Place totals = planes + place;
       char* shared = planes_of(thread()) + shared_place;
       if (IS_SPECIALIZED && exchanges) __syncthreads();  // Others may still be reading the last.
+      // Barriers cost more than additions, so each level joins several rows.
+      constexpr unsigned JOINED = E > 4 ? 4 : 8;
       DVM_ROLLED
-      for (unsigned half = k.tile_rows / 2; half; half /= 2) {
-        if (IS_SPECIALIZED && threadIdx.y / half == 1)
+      for (unsigned rows = k.tile_rows; rows > 1; rows /= JOINED) {
+        const unsigned kept = max(rows / JOINED, 1u);
+        if (IS_SPECIALIZED && threadIdx.y >= kept && threadIdx.y < rows)
           FOR_EACH(n, PIECES) as<Piece>(shared + n * PLANE) = as<Piece>(totals + n * PLANE);
         __syncthreads();
-        if (threadIdx.y >= half) continue;
-        char* other = planes_of(thread() + half * k.tile_lanes) + shared_place;
-        FOR_EACH(piece, PIECES) {
-          Piece ours = as<Piece>(totals + piece * PLANE), theirs = as<Piece>(other + piece * PLANE);
-          FOR_EACH(n, 16 / sizeof(T)) ours.values[n] = combine(ours.values[n], theirs.values[n]);
-          as<Piece>(totals + piece * PLANE) = ours;
+        if (threadIdx.y >= kept) continue;
+        DVM_ROLLED
+        for (unsigned below = kept; below < rows; below += kept) {
+          char* other = planes_of(thread() + below * k.tile_lanes) + shared_place;
+          FOR_EACH(piece, PIECES) {
+            Piece ours = as<Piece>(totals + piece * PLANE), theirs = as<Piece>(other + piece * PLANE);
+            FOR_EACH(n, 16 / sizeof(T)) ours.values[n] = combine(ours.values[n], theirs.values[n]);
+            as<Piece>(totals + piece * PLANE) = ours;
+          }
         }
       }
       // Only the first row has the totals. What the others have could fail an index's check.
@@ -235,7 +236,8 @@ struct Machine : Cursor {
     exchanges = 0;
     leave_loop();
     FOR_EACH(e, E) acc[e] = 0;
-    wait_for_earlier_kernels();
+    // Blocks that stay for long would leave a later kernel uneven room.
+    wait_for_earlier_kernels(k.splits == 1);
   }
 
   // The parts of a split reduction take turns, so that together they read memory in order.

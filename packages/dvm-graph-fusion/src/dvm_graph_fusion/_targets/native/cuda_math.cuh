@@ -20,7 +20,7 @@ constexpr bool IS_SPECIALIZED = true;
 #else
 constexpr bool IS_SPECIALIZED = false;
 constexpr int DVM_THREADS = 1024;
-constexpr bool DVM_WHOLE_TILES = false, DVM_WHOLE_RUNS = false;
+constexpr bool DVM_WHOLE_TILES = false, DVM_WHOLE_RUNS = false, DVM_PREFETCHES = false;
 #define DVM_ROLLED _Pragma("unroll 1")
 #define DVM_OUTLINED __device__ __noinline__
 #endif
@@ -36,8 +36,19 @@ DVM_INLINE Int bits_of(double value) { return __double_as_longlong(value); }
   DVM_OUTLINED double v_##name(double a) { return name(a); }
 // clang-format off
 X(exp) X(exp2) X(log) X(log2) X(log10) X(log1p) X(erfc) X(rsqrt) X(sqrt) X(floor) X(ceil) X(trunc)
-X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(tanh) X(atanh)
+X(tan) X(asin) X(acos) X(atan) X(tanh) X(atanh)
 // clang-format on
+#undef X
+
+// The library's code for large angles is long, so all of a thread's elements share one copy of it.
+#define X(name)                                                                \
+  __device__ __noinline__ float far_##name(float a) { return name##f(a); }     \
+  DVM_INLINE float v_##name(float a) {                                         \
+    return !(fabsf(a) >= 105615.0f) ? name##f(a) : far_##name(a);              \
+  }                                                                            \
+  DVM_OUTLINED double v_##name(double a) { return name(a); }
+X(sin)
+X(cos)
 #undef X
 
 #define X(name)                                                         \

@@ -261,12 +261,12 @@ struct Cursor {
     char* const first = reinterpret_cast<char*>(operand.address);
     char* const address = first + (row_offset(operand) + first_lane) * Size;
     load_runs<V, Size>(planes, address, is_reused);
-#ifdef X_PREFETCH
-    if (k.mode == MODE_COLUMN && k.rank == 2 && !is_reused && loop + X_PREFETCH * k.splits * k.tile_rows < k.loops)
-      for_each_run<V, Size>(address + X_PREFETCH * k.splits * k.tile_rows * operand.strides[1] * Size, [&](int, char* from) {
+    // A block that waits at a barrier in each round keeps memory busy by asking for the next.
+    const Int ahead = k.splits * k.tile_rows;
+    if (DVM_PREFETCHES && !is_reused && loop + ahead < k.loops)
+      for_each_run<V, Size>(address + ahead * operand.strides[1] * Size, [](int, char* from) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
       });
-#endif
   }
 
   template <int V, int Size>

@@ -261,6 +261,9 @@ std::string specialization(const CudaKernel& k, int step_count, bool for_batch) 
 
   const bool whole_rows = (k.mode == MODE_COLUMN ? k.loops : k.rows) % k.tile_rows == 0;
   const bool whole_tiles = whole_rows && k.lanes % (k.tile_lanes * k.elements) == 0;
+  bool sums_across = false;
+  for (int n = 0; n < step_count; n += words_in(k.steps[n])) sums_across |= k.steps[n] == ACROSS;
+  text += "\n#define DVM_PREFETCHES " + std::to_string(sums_across && k.rank == 2);
   text += "\n#define DVM_PLANES(X)";
   for (int n = 0; n < k.warp_bytes / NARROW_PLANE; ++n) text += " X(" + std::to_string(n) + ")";
   return text + "\n#define DVM_THREADS " + std::to_string(k.tile_lanes * k.tile_rows) +

@@ -53,6 +53,7 @@ TWO_LOOPS = [
     f"{name}_backward"
     for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink", "logit")
 ]
+SAVED_RESULTS = {"linalg_vector_norm"}
 NO_WORK = ("aten.new_empty", "aten._local_scalar_dense")
 REFUSALS = (RuntimeError, ValueError, ZeroDivisionError)
 
@@ -300,7 +301,7 @@ def run(op, call, function, tensors, exceptions):
         return "Python reads a value"
     results = tree_leaves(fused(*tensors))
     if not adds_by_atomics(fused, results):
-        compare(op, call, function, tensors, results)
+        compare(op, call, function, tensors, results, fused.left)
     return outcome_of(fused, exceptions, call)
 
 
@@ -334,6 +335,23 @@ class WithItsOperandsDtype(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class RoundingOnly(TorchDispatchMode):
+    """In a float64 run, these ops work in 16 bits."""
+
+    def __init__(self, names, dtype):
+        super().__init__()
+        self.names, self.dtype = names, dtype
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op._opname not in self.names:
+            return op(*args, **(kwargs or {}))
+        return floats_as(torch.float64, op(*floats_as(self.dtype, args), **(kwargs or {})))
+
+
+def floats_as(dtype, tree):
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+
+
 def is_within_eagers_error(ours, eager, truth):
     """A 16-bit gradient is a sum of several rounded steps, which we round at fewer places.
 
@@ -343,15 +361,14 @@ def is_within_eagers_error(ours, eager, truth):
     return (ours.double() - truth).abs() <= worst
 
 
-def compare(op, call, function, tensors, actual):
+def compare(op, call, function, tensors, actual, left):
     is_backward = any(tensor.requires_grad for tensor in tensors_in(call))
     expected = tree_leaves(function(*tensors))
     for number, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
 
         def precise(number=number):
-            doubles = [t.double() if t.is_floating_point() else t for t in tensors]
             with WithItsOperandsDtype():
-                return tree_leaves(function(*doubles))[number].double()
+                return tree_leaves(function(*floats_as(torch.float64, tensors)))[number].double()
 
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), call
         good = is_acceptable(ours, eager, precise)
@@ -360,6 +377,12 @@ def compare(op, call, function, tensors, actual):
                 good |= is_acceptable(ours, tree_leaves(function(*tensors))[number], precise)
         if is_backward and eager.element_size() == 2 and not good.all():
             good |= is_within_eagers_error(ours, eager, precise())
+        if is_backward and eager.element_size() == 2 and not good.all():
+            # A formula may magnify the rounding of a saved norm, or of an op that is left to ATen.
+            rounded = {name.split(".")[1] for name in left} | SAVED_RESULTS
+            with RoundingOnly(rounded, eager.dtype):
+                from_rounded = precise()
+            good |= is_acceptable(ours, from_rounded.to(eager.dtype), from_rounded.clone)
         if op.name in INFINITY_FOR_NAN:
             good |= eager.isnan() & ours.isinf()
         if op.name == "nn.functional.rms_norm" and eager.is_cuda:

@@ -26,11 +26,27 @@ def may_swap_operands(op: str) -> bool:
     return op in _DIRECT_OPS and OPS[op].commutative
 
 
+def _uses(kernel: Kernel) -> Counter[int]:
+    uses = Counter(arg for node in kernel.nodes for arg in node.args)
+    uses.update(store.node for store in kernel.stores)
+    return uses
+
+
+def with_dot_products(kernel: Kernel) -> Kernel:
+    """Gives a sum the two factors of its terms, where both vary along it."""
+    nodes, uses = list(kernel.nodes), _uses(kernel)
+    for position, node in enumerate(nodes):
+        if node.op == "sum" and node.type is FLOAT:
+            term = nodes[node.args[0]]
+            are_two_rows = sum(kernel.wide[arg] for arg in set(term.args)) == 2
+            if term.op == "mul" and are_two_rows and uses[node.args[0]] == 1:
+                nodes[position] = node._replace(args=term.args)
+    return replace(kernel, nodes=tuple(nodes)).pruned(kernel.stores)
+
+
 def with_compounds(kernel: Kernel) -> Kernel:
     """Joins pairs of ops that one instruction can do. Loads and stores keep their order."""
-    nodes = list(kernel.nodes)
-    uses = Counter(arg for node in nodes for arg in node.args)
-    uses.update(store.node for store in kernel.stores)
+    nodes, uses = list(kernel.nodes), _uses(kernel)
     for position, node in enumerate(nodes):
         if node.op == "sum" and node.type is FLOAT:
             (term,) = node.args

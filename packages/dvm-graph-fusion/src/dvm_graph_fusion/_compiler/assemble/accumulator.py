@@ -10,7 +10,7 @@ from ..._ir.dtypes import FLOAT, DType
 from ..._ir.ops import OPS
 from ..bytecode import KIND_NUMBERS, Flag, Instruction, Mode, Place, Register
 from ..kernel import Kernel
-from ..listing import Step, listing, may_swap_operands, with_widened_loads
+from ..listing import Step, listing, may_swap_operands, with_dot_products, with_widened_loads
 from .assembler import Assembler
 
 PLANE_BYTES = 16
@@ -19,6 +19,8 @@ PLANE_BYTES = 16
 
 class AccumulatorAssembler(Assembler):
     def prepared(self, kernel: Kernel) -> Kernel:
+        if self.style.mode == Mode.ROW:
+            kernel = with_dot_products(kernel)
         return with_widened_loads(kernel)
 
     def listed(self) -> list[Step]:

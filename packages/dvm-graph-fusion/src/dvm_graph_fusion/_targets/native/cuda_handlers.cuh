@@ -43,6 +43,8 @@ ON(SQUARE) {
   FOR_EACH(e, E) acc[e] *= acc[e];
 }
 
+ON(FOLD_PRODUCTS) fold_products(argument, next_word());
+
 ON(ACROSS) {
   const auto add = [](float a, float b) { return a + b; };
   const float total = row_total(own_total(0.0f, add), add);

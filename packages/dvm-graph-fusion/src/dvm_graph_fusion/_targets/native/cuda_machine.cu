@@ -25,7 +25,10 @@ struct Machine : Cursor {
     return reinterpret_cast<char*>(shared_memory) + thread / 32 * k.warp_bytes + thread % 32 * 16;
   }
   DVM_MEMBER unsigned thread() const { return threadIdx.y * here(k.tile_lanes) + threadIdx.x; }
-  DVM_MEMBER bool is_first_round() const { return round == blockIdx.y; }
+  DVM_MEMBER unsigned first_round() const {
+    return IS_SPECIALIZED && k.splits == 1 ? 0 : blockIdx.y;
+  }
+  DVM_MEMBER bool is_first_round() const { return round == first_round(); }
 
   // Whole registers by number, for the slower paths. An absent operand reads the first constant.
   DVM_MEMBER Int single(unsigned reg) const {
@@ -110,12 +113,30 @@ struct Machine : Cursor {
     if (mine.has(E - 1)) {
       FOR_EACH(e, E) parts[e % 4] = e < 4 ? acc[e] : combine(parts[e % 4], acc[e]);
     } else {
-      const int period = mine.vector * mine.threads, whole = remaining / period;
-      const int count = whole * mine.vector + min(remaining - whole * period, mine.vector);
+      const int count = mine.count();
       FOR_EACH(e, 4) parts[e] = identity;
       FOR_EACH(e, E) parts[e % 4] = e < count ? combine(parts[e % 4], acc[e]) : parts[e % 4];
     }
     return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+  }
+
+  // In row mode. The second factors are in float32 planes.
+  DVM_MEMBER void fold_products(unsigned place, unsigned second) {
+    const Lanes mine = lanes();
+    const auto sum_of_first = [&](int count) {
+      float parts[2] = {};
+      FOR_EACH(plane, E / 4) {
+        const float4 piece = as<float4>(planes + second + plane * PLANE);
+        const float factors[] = {piece.x, piece.y, piece.z, piece.w};
+        FOR_EACH(n, 4)
+          if (4 * plane + n < count)
+            parts[n % 2] = fmaf(acc[4 * plane + n], factors[n], parts[n % 2]);
+      }
+      return parts[0] + parts[1];
+    };
+    float& total = as<float>(narrows + place);
+    const float part = mine.has(E - 1) ? sum_of_first(E) : sum_of_first(mine.count());
+    total = (is_first_round() ? 0.0f : total) + part;
   }
 
   // Of integers or doubles.
@@ -154,7 +175,8 @@ struct Machine : Cursor {
         for (unsigned below = kept; below < rows; below += kept) {
           char* other = planes_of(thread() + below * k.tile_lanes) + shared_place;
           FOR_EACH(piece, PIECES) {
-            Piece ours = as<Piece>(totals + piece * PLANE), theirs = as<Piece>(other + piece * PLANE);
+            Piece ours = as<Piece>(totals + piece * PLANE),
+                  theirs = as<Piece>(other + piece * PLANE);
             FOR_EACH(n, 16 / sizeof(T)) ours.values[n] = combine(ours.values[n], theirs.values[n]);
             as<Piece>(totals + piece * PLANE) = ours;
           }
@@ -205,7 +227,7 @@ struct Machine : Cursor {
   }
 
   DVM_MEMBER void leave_loop() {
-    round = blockIdx.y, loop = 0;
+    round = first_round(), loop = 0;
     seek(own_segment(), in_rows());
   }
 
@@ -290,7 +312,11 @@ struct Machine : Cursor {
   template <int At>
   DVM_MEMBER void run_from() {
     constexpr unsigned code = step_at(At), argument = code >> 8, handler = code & 255;
-    if constexpr (handler == LOOP) {
+    if constexpr (handler == LOOP && DVM_ROUNDS > 0) {
+      FOR_EACH(n, DVM_ROUNDS) round = n, enter_round(), run_from<At + 1>();
+      leave_loop();
+      run_from<after_loop(At)>();
+    } else if constexpr (handler == LOOP) {
       enter_round();
       do run_from<At + 1>();
       while (next_round());

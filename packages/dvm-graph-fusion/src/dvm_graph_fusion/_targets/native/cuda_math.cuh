@@ -41,11 +41,11 @@ X(tan) X(asin) X(acos) X(atan) X(tanh) X(atanh)
 #undef X
 
 // The library's code for large angles is long, so all of a thread's elements share one copy of it.
-#define X(name)                                                                \
-  __device__ __noinline__ float far_##name(float a) { return name##f(a); }     \
-  DVM_INLINE float v_##name(float a) {                                         \
-    return !(fabsf(a) >= 105615.0f) ? name##f(a) : far_##name(a);              \
-  }                                                                            \
+#define X(name)                                                            \
+  __device__ __noinline__ float far_##name(float a) { return name##f(a); } \
+  DVM_INLINE float v_##name(float a) {                                     \
+    return !(fabsf(a) >= 105615.0f) ? name##f(a) : far_##name(a);          \
+  }                                                                        \
   DVM_OUTLINED double v_##name(double a) { return name(a); }
 X(sin)
 X(cos)
@@ -73,10 +73,10 @@ DVM_INLINE float polynomial(float x, float sum, Rest... rest) {
 }
 
 // One instruction each, within 2 ulp. A subnormal result is 0.
-#define X(name, instruction)                               \
-  DVM_INLINE float name(float a) {                         \
+#define X(name, instruction)                              \
+  DVM_INLINE float name(float a) {                        \
     asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(a)); \
-    return a;                                              \
+    return a;                                             \
   }
 X(quick_exp2, "ex2")
 X(v_quick_reciprocal, "rcp")

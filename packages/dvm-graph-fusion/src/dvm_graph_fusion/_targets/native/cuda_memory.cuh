@@ -100,6 +100,11 @@ struct Lanes {
   int vector, threads, remaining;
   DVM_MEMBER int of(int e) const { return (e & -vector) * threads + (e & (vector - 1)); }
   DVM_MEMBER bool has(int e) const { return of(e) < remaining; }
+  // Unless it has all E.
+  DVM_MEMBER int count() const {
+    const int period = vector * threads, whole = remaining / period;
+    return whole * vector + min(remaining - whole * period, vector);
+  }
 };
 
 template <int Size>

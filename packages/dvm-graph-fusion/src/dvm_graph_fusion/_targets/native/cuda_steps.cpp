@@ -9,6 +9,8 @@
 
 namespace {
 
+constexpr int MOST_UNROLLED_ROUNDS = 4, MOST_UNROLLED_STEPS = 160;
+
 [[noreturn]] void unreadable() {
   throw std::invalid_argument("an operand that this op cannot read");
 }
@@ -161,6 +163,11 @@ class Decoder {
 
   void fold(const Instruction& in, Handler handler, Type type) {
     if (type == TYPE_FLOAT32) fetch(in.a);
+    if (in.b) {
+      if (kind_of(in.b) != KIND_FLOAT32) unreadable();
+      step(FOLD_PRODUCTS, place_of(in.result));
+      return word(place_of(in.b));
+    }
     step(handler, place_of(in.result));
     if (type != TYPE_FLOAT32) word(in.a);
   }
@@ -248,6 +255,15 @@ std::string specialization(const CudaKernel& k, int step_count, bool for_batch) 
 #undef X
   fix("warp_bytes", specialized_warp_bytes(k));
   if (k.splits == 1) fix("splits", 1);
+  // A short loop is unrolled, which makes its addresses constant offsets.
+  const bool unrolls = k.splits == 1 && k.rounds > 1 && k.rounds <= MOST_UNROLLED_ROUNDS &&
+                       k.rounds * step_count <= MOST_UNROLLED_STEPS;
+  if (unrolls && k.mode == MODE_ROW) {
+    fix("segments", k.segments);
+    fix("loops", k.loops);
+    fix("by_segments.magic", k.by_segments.magic);
+    fix("by_segments.shift", k.by_segments.shift);
+  }
   for (int n = 0; n < k.operand_count; ++n) {
     const std::string operand = "operands[" + std::to_string(n) + "].";
     fix(operand + "kind", k.operands[n].kind);
@@ -261,6 +277,7 @@ std::string specialization(const CudaKernel& k, int step_count, bool for_batch) 
 
   const bool whole_rows = (k.mode == MODE_COLUMN ? k.loops : k.rows) % k.tile_rows == 0;
   const bool whole_tiles = whole_rows && k.lanes % (k.tile_lanes * k.elements) == 0;
+  text += "\n#define DVM_ROUNDS " + std::to_string(unrolls ? k.rounds : 0);
   bool sums_across = false;
   for (int n = 0; n < step_count; n += words_in(k.steps[n])) sums_across |= k.steps[n] == ACROSS;
   text += "\n#define DVM_PREFETCHES " + std::to_string(sums_across && k.rank == 2);

@@ -35,6 +35,7 @@ enum Handler {
   END,
   SQUARE,
   ACROSS,
+  FOLD_PRODUCTS,
   DIVIDE_BY_SINGLE,
   SPREAD,
   PUT,
@@ -65,6 +66,7 @@ static_assert(HANDLER_COUNT <= 256, "a handler's number must fit a step's low by
 DVM_INLINE constexpr int words_in(unsigned step) {
   const int handler = step & 255;
   if (handler == NARROW_OP || handler == WORD_OP || handler == RARE_OP) return 3;
+  if (handler == FOLD_PRODUCTS) return 2;
 #define X(NAME, arity, ...) \
   if (handler == APPLY_##NAME) return arity > 2 ? 2 : 1;
   DVM_COMMON_OPS(X)

@@ -205,7 +205,7 @@ class CodeChecker {
     const Instruction& in = k.code[at];
     require(for_cuda || !(in.flags & FLAG_NARROW), "a narrow instruction on the CPU");
     if (in.flags & FLAG_ACROSS) return check_across(at);
-    const bool is_wide = !(in.flags & FLAG_NARROW);
+    const bool is_wide = !(in.flags & FLAG_NARROW), takes_factors = !for_cuda || k.mode == MODE_ROW;
     switch (in.opcode) {
       case OP_LOAD: {
         const Operand& operand = operand_of(in);
@@ -240,7 +240,7 @@ class CodeChecker {
   case FOLD:                                                                                 \
     require(k.mode != MODE_ELEMENTWISE && looped == (loop_start >= 0) && is_wide,            \
             "a misplaced fold");                                                             \
-    require(!in.b || (FOLD == OP_FOLD_SUM_F && !for_cuda), "too many sources");              \
+    require(!in.b || (FOLD == OP_FOLD_SUM_F && takes_factors), "too many sources");          \
     require(in.result != in.a && in.result != in.b, "a total is its own term");              \
     if (in.b) read(in, in.b, FLOAT, false);                                                  \
     read(in, in.a, TypeOf<T>::value, TypeOf<T>::value == FLOAT);                             \

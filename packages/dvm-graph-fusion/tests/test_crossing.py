@@ -4,6 +4,9 @@ import pytest
 import torch
 from support import FLOATS, Fused, assert_same, h100_launches, sample
 
+from dvm_graph_fusion._compiler.bytecode import KernelRecord
+from dvm_graph_fusion._targets.extension import native
+
 
 def centred(grad, x, weight):
     scaled = grad.float() * weight
@@ -83,6 +86,18 @@ def test_other_work_stays_apart(function, shape):
     ]
     launches = passes(h100_launches(Fused(function, *args)), shape)
     assert len(launches) > 1 and not any(launch.kernel.sums_across for launch in launches)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "for_cuda"),
+    [("tile_lanes", 32, True), ("tile_rows", 1, True), ("elements", 1, False)],
+)
+def test_the_verifier_wants_whole_rows_in_whole_warps(field, value, for_cuda):
+    args = [torch.empty(size, device="meta") for size in ((8192, 768), (8192, 768), 768)]
+    kernel = KernelRecord.from_buffer_copy(h100_launches(Fused(centred, *args))[0].bytecode)
+    setattr(kernel, field, value)
+    with pytest.raises(ValueError, match="a misplaced sum across the lanes"):
+        native().verify(bytes(kernel), for_cuda, [2**40] * 200)
 
 
 @pytest.mark.gpu

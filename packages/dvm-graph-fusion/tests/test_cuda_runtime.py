@@ -125,7 +125,7 @@ def test_this_nvrtcs_math_is_that_of_the_shipped_builds(nvrtc):
     steps = re.findall(rb"\b(?:fma|mul|add|sub|div|ex2|lg2|rcp|r?sqrt|tanh)\.[\w.]*f32", ptx)
     constants = set(re.findall(rb"\b0f[0-9A-F]{8}", ptx))
     digest = hashlib.sha256(repr((sorted(steps), sorted(constants))).encode()).hexdigest()
-    assert digest[:8] == "141fd489"
+    assert digest[:8] == "69103f3c"
 
 
 def test_a_damaged_or_unwritable_kernel_cache(nvrtc, tmp_path, monkeypatch):

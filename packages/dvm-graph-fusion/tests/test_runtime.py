@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICES, Fused, assert_same, sample
+from support import DEVICES, H100, Fused, assert_same, sample
 
 from dvm_graph_fusion._compiler.bytecode import KernelRecord, Register
 from dvm_graph_fusion._compiler.plan import Planner
@@ -17,7 +17,6 @@ from dvm_graph_fusion._compiler.schedule import schedule
 from dvm_graph_fusion._ir.dtypes import FLOAT32
 from dvm_graph_fusion._targets import target_for
 from dvm_graph_fusion._targets.cpu.target import CpuRunner
-from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 from dvm_graph_fusion._targets.extension import native
 
 
@@ -127,7 +126,7 @@ def test_cuda_plans_pass_the_verifier_without_a_gpu(shape):
 
     args = [torch.empty(size, dtype=torch.bfloat16, device="meta") for size in (shape, shape[1:])]
     (program,) = Fused(function, *args).programs
-    launches = Planner(schedule(program), CudaTiler(132, 227 * 1024)).plan(args).launches
+    launches = Planner(schedule(program), H100).plan(args).launches
     assert all(
         "DVM_STEPS" in native().verify(one.bytecode, True, [2**40] * 200) for one in launches
     )

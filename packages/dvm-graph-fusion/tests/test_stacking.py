@@ -5,13 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICES, assert_same, check, sample
+from support import DEVICES, H100, assert_same, check, sample
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._compiler.schedule import schedule
 from dvm_graph_fusion._targets.cuda.stacking import stacks
-from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -27,7 +26,7 @@ def unrelated_inputs(device, dtype=torch.float32):
 
 
 def stack_sizes(program, args):
-    plan = Planner(schedule(program), CudaTiler(132, 227 * 1024)).plan(args)
+    plan = Planner(schedule(program), H100).plan(args)
     return [len(stack) for stack in stacks(plan)]
 
 

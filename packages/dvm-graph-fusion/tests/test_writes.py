@@ -147,3 +147,28 @@ def test_dynamic_sizes_that_are_differences(device, function):
         [compiled(function, "backend", dynamic=True)(ours), ours], [function(eagers), eagers]
     )
     assert dvm.report().regions
+
+
+def row_means(running, x):
+    running.lerp_(x.mean(1), 0.1)
+
+
+def about_the_old_mean(running, x):
+    deviations = x - running[:, None]
+    running.add_(deviations.mean(1))
+    return deviations
+
+
+@pytest.mark.parametrize("route", ["backend", "fuse"])
+@pytest.mark.parametrize("shape", [(300, 700), (3, 200_000)], ids=str)
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("function", [row_means, about_the_old_mean])
+def test_a_running_mean(device, route, shape, is_transposed, function):
+    """It is written by the kernel that sums, unless all of that kernel's threads read it."""
+    running, x = sample(shape[0], device=device), sample(shape, device=device)
+    x = x.t().contiguous().t() if is_transposed else x
+    expected = running.clone()
+    assert_same([compiled(function, route)(running, x), running], [function(expected, x), expected])
+    (region,) = dvm.report().regions
+    donors = [allocation.donor for allocation in region._machine.last_plan.allocations]
+    assert (max(donors) >= 0) == (function is row_means)

@@ -318,6 +318,19 @@ def float32_precision_getter(op: str) -> Callable[[], str]:
     return functools.partial(torch._C._get_fp32_precision_getter, "cuda", op)
 
 
+def cpu_matmul_precision() -> str:
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """It takes ordinary tensors, and keeps no packed copy of the weight."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def has_autocast(device_type: str) -> bool:
     return device_type in torch._C._autocast_supported_devices() or hasattr(torch, device_type)
 

@@ -38,6 +38,8 @@ class GraphBuilder(Builder):
         """The term, or terms, of each node inside the region."""
         self.stored_first: list[Node] = []
         """Operands that an earlier region must compute, though this one may make their views."""
+        self.has_fast_product = False
+        """Whether it has one that the target does faster than PyTorch would."""
         self._passed: dict[tuple[str, Node, DType], Term] = {}
 
     def argument(self, op: str, node: Node, shape: Shape, dtype: DType, *attr: str) -> Term:

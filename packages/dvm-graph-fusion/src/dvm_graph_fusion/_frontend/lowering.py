@@ -167,7 +167,7 @@ def _support(builder: GraphBuilder, role: Role) -> Support:
     """Of the one node that the builder holds."""
     values = builder.values
     multiplied = [values[arg] for value in values if value.op == "matmul" for arg in value.args]
-    if role == Role.PRODUCT and not multiplied:
+    if role == Role.PRODUCT and (builder.has_fast_product or not multiplied):
         role = Role.WORK
     elif _is_widening(values):
         role = Role.WIDENING

@@ -22,6 +22,7 @@ from .rules import Role
 from .rules.activations import drop_empty_buffers
 from .rules.operands import RefusedError
 from .rules.writes import close_gaps
+from .tied_embeddings import add_embedding_gradients_in_place
 
 CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]
 """Adds a node that calls a program with some arguments, and gives a sequence of its outputs.
@@ -42,8 +43,9 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     """``donate`` lets regions overwrite dead arguments, if nobody else plans the graph's memory."""
     close_gaps(graph)
     drop_empty_buffers(graph)
-    if donate:  # Inductor pads by itself.
+    if donate:  # Inductor pads by itself, and wants no writes.
         align_products(graph, options.deny)
+        add_embedding_gradients_in_place(graph, options.deny)
     lowering = Lowering(graph, options.deny, may_overwrite=donate)
     nodes = list(graph.nodes)
     supports, reasons = _classify(nodes, lowering)

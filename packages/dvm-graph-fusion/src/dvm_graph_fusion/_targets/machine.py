@@ -39,6 +39,9 @@ class MachineRunner(abc.ABC):
     @abc.abstractmethod
     def native_stacks(self, plan: Plan) -> list[NativeStack]: ...
 
+    def multiplier(self) -> Callable[..., torch.Tensor]:
+        return multiply
+
     def launcher(self) -> Any:
         """Takes the program's arguments, then its matrix products."""
         kinds = "".join(_ARGUMENT_LETTERS[value.op] for value in self.program.arguments)
@@ -49,6 +52,7 @@ class MachineRunner(abc.ABC):
         launch, products = self.launcher(), self.schedule.products
         if not products:
             return launch
+        multiply = self.multiplier()
 
         def multiply_then_launch(*args: Any) -> tuple[torch.Tensor, ...]:
             return launch(*args, *[multiply(*[args[n] for n in taken]) for taken in products])

@@ -91,6 +91,8 @@ class Target:
     """It does so at least in these, if the matrix is contiguous along the sum."""
     dequantizes_in_loads = False
     """For a few vectors, it multiplies by a matrix of bytes faster than it could widen that."""
+    adds_rows_in_place = False
+    """It finds an embedding's distinct indices faster than it fills and adds a whole table."""
     attends_by_sums = False
     """It does masked attention for a few queries faster than PyTorch."""
 
@@ -103,6 +105,10 @@ class Target:
 
     def check(self, candidate: Candidate) -> None:
         """Raises ``DeclinedError`` for what it cannot run. The machines run every program."""
+
+    def multiplies_faster(self, dtype: torch.dtype, sizes: tuple[int, int, int, int]) -> bool:
+        """Whether a product of this batch, rows, depth and columns gains by a region of its own."""
+        return False
 
     def prefetch(self) -> None:
         """Start any slow set-up in the background."""

@@ -3,11 +3,13 @@
 A product with a vector only reads its matrix once, so the machine does that too, as a sum.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from ... import _compat
 from ..._ir.builder import Term
 from ..._ir.dtypes import FLOAT16, FLOAT32
 from ..._ir.errors import DeclinedError
@@ -29,6 +31,7 @@ def product(call: Call, left: Node, right: Node, *bias: Node) -> Term:
         return call.get(left) * call.get(right)
     if _is_summed(call, left, right):
         return _summed(call, left, right).to(call.dtype)
+    call.builder.has_fast_product |= _is_faster(call, left)
     args = tuple(call.builder.tensor_argument(x).position for x in (left, right, *bias))
     return call.builder.add(Value("matmul", args, call.shape, call.dtype))
 
@@ -39,6 +42,8 @@ def addmm(call: Call, bias: Node, left: Node, right: Node, beta: Any = 1, alpha:
         raise DeclinedError("an alpha of zero, or a scale that is not constant")
     if _is_summed(call, left, right):
         return _scaled(call, _summed(call, left, right), bias, beta, alpha).to(call.dtype)
+    if (alpha, beta) == (1, 1) and _is_faster(call, left) and _is_row(call, bias):
+        return product(call, left, right, bias)
     if call.dtype.is_reduced and not _is_outer_product(call, left):
         # BLAS scales and adds before it rounds to 16 bits.
         in_kernel = call.target.multiplies_in_kernels
@@ -70,6 +75,17 @@ def int8_product(call: Call, x: Node, weight: Node, scales: Node) -> Term:
         raise RefusedError("operands of an unusual layout or dtype")
     call.builder.stored_first.append(x)
     return dot_products(call.rounded(x), call.get(weight)) * call.rounded(scales)
+
+
+def _is_faster(call: Call, left: Node) -> bool:
+    """In the example that is being compiled. The target decides again at each call."""
+    *batch, rows, depth = map(_compat.size_hint, call.builder.describe(left).shape)
+    sizes = (math.prod(batch), rows, depth, _compat.size_hint(call.result.shape[-1]))
+    return call.target.multiplies_faster(call.result.torch_dtype, sizes)
+
+
+def _is_row(call: Call, bias: Node) -> bool:
+    return call.builder.shape(call.builder.describe(bias).shape) == call.shape[1:]
 
 
 def _is_summed(call: Call, left: Node, right: Node) -> bool:

@@ -1,12 +1,18 @@
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ... import _compat
 from ..._compiler.plan import Plan
-from ..._ir.program import Program
+from ..._ir.dtypes import FLOAT32, INT64
+from ..._ir.program import Output, Program, Value
+from ..._ir.sizes import argument, contiguous_strides
 from ..machine import MachineRunner, NativeStack
 from ..target import EagerKernels, Runner, Target
+from . import onednn
+from .products import Multiplier
 from .tiling import tile_for_cpu
 
 
@@ -19,12 +25,15 @@ class CpuTarget(Target):
         pools_integers=True,
         vectorises_channels=True,
     )
-    has_plain_strides = batches_calls = dequantizes_in_loads = True
+    has_plain_strides = batches_calls = dequantizes_in_loads = adds_rows_in_place = True
     # MKL does not use its best kernels on AMD's processors.
     row_sum_dtypes = (torch.float32,) if "AMD" in torch.cpu.get_capabilities()["cpu_name"] else ()
 
     def check_available(self) -> None:
         pass
+
+    def multiplies_faster(self, dtype: torch.dtype, sizes: tuple[int, int, int, int]) -> bool:
+        return onednn.is_worth_a_call(dtype, sizes, threads=1)
 
     def runner(self, program: Program) -> Runner:
         return CpuRunner(program)
@@ -37,5 +46,21 @@ class CpuRunner(MachineRunner):
     def device_arguments(self) -> tuple[Any, ...]:
         return (_compat.direct_allocator("cpu"),)
 
+    def multiplier(self) -> Callable[..., torch.Tensor]:
+        return Multiplier(_contiguous_copy) if onednn.IS_FASTER else super().multiplier()
+
     def native_stacks(self, plan: Plan) -> list[NativeStack]:
         return [[(launch.bytecode, 0) for launch in plan.launches]]
+
+
+def _contiguous_copy(matrix: torch.Tensor) -> torch.Tensor:
+    """PyTorch would transpose on one thread, and without vectors."""
+    return _copier()(*matrix.shape, matrix)[0]
+
+
+@functools.cache
+def _copier() -> Callable[..., tuple[torch.Tensor, ...]]:
+    shape = (argument(0), argument(1))
+    symbols = [Value("symbol", (), (), INT64, (position,)) for position in range(2)]
+    values = (*symbols, Value("tensor", (), shape, FLOAT32, (2,)))
+    return CpuRunner(Program("cpu", values, (Output(2, contiguous_strides(shape)),))).callable()

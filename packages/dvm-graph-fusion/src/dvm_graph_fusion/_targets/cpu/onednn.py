@@ -1,0 +1,102 @@
+"""Which products go to oneDNN, and not to PyTorch's default, which is MKL.
+
+Each call decides for itself, so a cached graph is right on any machine and under any settings.
+"""
+
+import os
+
+import torch
+from torch import Tensor
+
+from ... import _compat
+from ..._ledger import LEDGER
+
+# MKL uses AVX-512 only on Intel's processors. With AVX2 alone, oneDNN is no faster.
+IS_FASTER = (
+    "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkl.is_available()
+    and _compat.has_onednn_linear()
+)
+# With these oneDNN may round to 16 bits, or MKL is asked for the same bits on every processor.
+_VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE", "MKL_CBWR")
+SET_VARIABLES = [name for name in _VARIABLES if name in os.environ]
+
+LEAST_WORK = 1 << 22
+"""The multiplications that pay for a call of oneDNN, for each two threads."""
+BATCH_COST = 4
+"""A batch is done a matrix at a time, so each needs this many times as much work."""
+LEAST_COLUMNS_FOR_A_COPY = 32
+LEAST_ROWS_FOR_ROW_MAJOR = 16
+
+# oneDNN keeps half a MiB of code for each of its last 1,024 shapes, and takes 1 ms to write it.
+MAX_SHAPES = 256
+WORK_FOR_ANY_SHAPE = 1 << 30
+_shapes: set[tuple[int, int, int, bool]] = set()
+
+REPORTED_AS = "products by oneDNN"
+
+
+def least_work(threads: int) -> int:
+    return LEAST_WORK * max(1, threads // 2)
+
+
+def is_worth_a_call(dtype: torch.dtype, sizes: tuple[int, int, int, int], threads: int) -> bool:
+    batch, rows, depth, columns = sizes
+    least = least_work(threads) * (BATCH_COST if batch > 1 else 1)
+    is_large = rows * depth * columns >= least and min(rows, depth, columns) > 1 and batch > 0
+    return is_large and dtype is torch.float32 and IS_FASTER
+
+
+def takes(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+    """Also tells ``report()``, unless the product is small."""
+    if not IS_FASTER or left.dim() != right.dim() or left.dim() > 3:
+        return False
+    *batch, rows, depth = left.shape
+    sizes = (batch[0] if batch else 1, rows, depth, right.shape[-1])
+    if not is_worth_a_call(left.dtype, sizes, torch.get_num_threads()):
+        return False
+    reason = _setting_against() or _operand_against(left, right, bias)
+    if reason is None and not _has_room_for((*sizes[1:], right.stride(-1) == 1)):
+        reason = f"over {MAX_SHAPES} shapes, for each of which it would keep code"
+    if reason is None:
+        LEDGER.applied(REPORTED_AS, "cpu: float32, counted at each call")
+    else:
+        LEDGER.declined(REPORTED_AS, reason)
+    return reason is None
+
+
+def _setting_against() -> str | None:
+    if not torch.backends.mkldnn.enabled:
+        return "torch.backends.mkldnn.enabled is False"
+    if _compat.cpu_matmul_precision() == "bf16":  # Eager then calls oneDNN itself.
+        return "the precision of float32 products is lowered"
+    return f"{SET_VARIABLES[0]} is set" if SET_VARIABLES else None
+
+
+def _operand_against(left: Tensor, right: Tensor, bias: Tensor | None) -> str | None:
+    if not all(_compat.is_ordinary(x) for x in (left, right, bias) if x is not None):
+        return "a tensor subclass, or a lazily negated tensor"
+    rows, (depth, columns) = left.shape[-2], right.shape[-2:]
+    is_expected = right.shape[:-1] == (*left.shape[:-2], left.shape[-1])
+    if not is_expected or right.dtype is not left.dtype or not (left.is_cpu and right.is_cpu):
+        return "operands that do not match"
+    if bias is not None and (bias.shape != (columns,) or bias.dtype is not left.dtype):
+        return "a bias that is not a row"
+    strides = right.stride()[-2:]
+    if strides not in ((columns, 1), (1, depth)):  # Its kernel for those is 500 times slower.
+        return "a right operand that is not dense"
+    if strides[1] == 1 and rows < LEAST_ROWS_FOR_ROW_MAJOR:
+        return "few rows, and a row-major right operand"
+    if columns < LEAST_COLUMNS_FOR_A_COPY and left.stride()[-2:] != (depth, 1):
+        return "few columns, and a left operand that would be copied"
+    return None
+
+
+def _has_room_for(shape: tuple[int, int, int, bool]) -> bool:
+    """The first shapes keep their places, so that like calls always give the same bits."""
+    if shape[0] * shape[1] * shape[2] >= WORK_FOR_ANY_SHAPE:
+        return True
+    if len(_shapes) < MAX_SHAPES:
+        _shapes.add(shape)
+    return shape in _shapes

@@ -35,6 +35,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(onednn, "SET_VARIABLES", [])
     monkeypatch.setattr(onednn, "_shapes", set())
     monkeypatch.setattr(onednn, "LEAST_WORK", 1000)
+    monkeypatch.setattr(onednn, "LEAST_USES_OF_A_COPY", 32)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield seen
@@ -58,7 +59,7 @@ DENSE = ("rows", "columns", "offset")
 
 
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(LAYOUTS, repeat=2)))
-def test_any_layout_is_right_and_the_right_operand_is_never_copied(left, right, calls):
+def test_any_layout_is_right_and_the_right_operand_is_read_where_it_is(left, right, calls):
     a, b = LAYOUTS[left](ROWS, DEPTH), LAYOUTS[right](DEPTH, COLUMNS)
     check(lambda a, b: a @ b, a, b, **EXACT)
     assert [weight.data_ptr() for _, weight, _ in calls] == [b.data_ptr()] * (right in DENSE)
@@ -84,29 +85,41 @@ def test_a_bias_and_scales(shape, beta, alpha, calls):
     assert (passed is not None) == (shape == (COLUMNS,) and beta == 1)
 
 
-@pytest.fixture
-def small_blocks(monkeypatch):
-    for name, value in (("BLOCK", 16), ("MAX_SCRATCH", 2048), ("CALLS_IN_A_PIECE", 1)):
-        monkeypatch.setattr(products, name, value)
+@pytest.mark.parametrize("sums_in_blocks", [False, True])
+@pytest.mark.parametrize("right", ["rows", "columns"])
+@pytest.mark.parametrize("left", ["rows", "columns"])
+@pytest.mark.parametrize("sizes", [(37, 49, 41), (301, 15, 64), (65, 33, 129), (33, 97, 257)])
+def test_long_sums_and_large_copies_go_a_block_at_a_time(
+    sizes, left, right, sums_in_blocks, calls, monkeypatch
+):
+    monkeypatch.setattr(onednn, "BLOCK", 32)
+    monkeypatch.setattr(onednn, "SUMS_IN_BLOCKS", sums_in_blocks)
+    monkeypatch.setattr(products, "MAX_SCRATCH", 2048)
+    rows, depth, columns = sizes
+    bias, a, b = whole(columns), LAYOUTS[left](rows, depth), LAYOUTS[right](depth, columns)
+    check(lambda *x: torch.addmm(*x), bias, a, b, **EXACT)
+    is_whole = depth <= 32 or (sums_in_blocks and right == "columns")
+    assert calls and all(x.shape[1] == depth if is_whole else x.shape[1] <= 32 for x, *_ in calls)
+    given = {x.untyped_storage().data_ptr() for x in (a, b)}
+    copies = [x for call in calls for x in call[:2] if x.untyped_storage().data_ptr() not in given]
+    assert all(copy.numel() <= max(2048, 32 * depth * is_whole) for copy in copies)
 
 
-@pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize(
-    ("sizes", "left", "right"),
+    ("sizes", "layouts", "reason"),
     [
-        ((37, 49, 41), "rows", "rows"),
-        ((37, 100, 41), "columns", "rows"),
-        ((301, 15, 64), "columns", "rows"),
-        ((99, 70, 64), "columns", "columns"),
-        ((99, 333, 150), "columns", "rows"),
+        ((15, 50, 41), ("rows", "rows"), "few rows, and a row-major"),
+        ((37, 50, 31), ("columns", "rows"), "few columns"),
+        ((31, 2000, 41), ("rows", "columns"), "pieces would be copied"),
+        ((2, 2000, 2), ("rows", "columns"), "few results"),
     ],
 )
-def test_large_operands_are_copied_a_block_at_a_time(sizes, left, right, calls):
-    rows, depth, columns = sizes
-    operands = whole(columns), LAYOUTS[left](rows, depth), LAYOUTS[right](depth, columns)
-    check(lambda *x: torch.addmm(*x), *operands, **EXACT)
-    assert len(calls) > 1
-    assert max(x.numel() for x, _, _ in calls) <= 2 * products.MAX_SCRATCH
+def test_mkl_keeps_what_it_does_faster(sizes, layouts, reason, calls, monkeypatch):
+    monkeypatch.setattr(onednn, "SUMS_IN_BLOCKS", False)
+    monkeypatch.setattr(onednn, "LEAST_WORK", 2000)
+    a, b = LAYOUTS[layouts[0]](*sizes[:2]), LAYOUTS[layouts[1]](*sizes[1:])
+    check(lambda a, b: a @ b, a, b, **EXACT)
+    assert not calls and reason in reasons()[onednn.REPORTED_AS]
 
 
 @pytest.mark.parametrize("right", ["rows", "columns"])

@@ -24,9 +24,12 @@ SET_VARIABLES = [name for name in _VARIABLES if name in os.environ]
 
 LEAST_WORK = 1 << 22
 """The multiplications that pay for a call of oneDNN, for each two threads."""
-BATCH_COST = 4
-"""A batch is done a matrix at a time, so each needs this many times as much work."""
-LEAST_COLUMNS_FOR_A_COPY = 32
+BLOCK = 1024
+"""The most terms that are added one by one."""
+SUMS_IN_BLOCKS = _compat.onednn_sums_in_blocks()
+PART_COST = 4
+"""A matrix of a batch, or a piece of a long sum, needs this many times as much work."""
+LEAST_USES_OF_A_COPY = 64
 LEAST_ROWS_FOR_ROW_MAJOR = 16
 
 # oneDNN keeps half a MiB of code for each of its last 1,024 shapes, and takes 1 ms to write it.
@@ -37,13 +40,18 @@ _shapes: set[tuple[int, int, int, bool]] = set()
 REPORTED_AS = "products by oneDNN"
 
 
-def least_work(threads: int) -> int:
+def _least_work(threads: int) -> int:
     return LEAST_WORK * max(1, threads // 2)
+
+
+def is_summed_in_pieces(right: Tensor) -> bool:
+    """The pieces of a row-major operand need no copies, and are faster than the whole."""
+    return right.shape[-2] > BLOCK and (right.stride(-1) == 1 or not SUMS_IN_BLOCKS)
 
 
 def is_worth_a_call(dtype: torch.dtype, sizes: tuple[int, int, int, int], threads: int) -> bool:
     batch, rows, depth, columns = sizes
-    least = least_work(threads) * (BATCH_COST if batch > 1 else 1)
+    least = _least_work(threads) * (PART_COST if batch > 1 else 1)
     is_large = rows * depth * columns >= least and min(rows, depth, columns) > 1 and batch > 0
     return is_large and dtype is torch.float32 and IS_FASTER
 
@@ -56,7 +64,7 @@ def takes(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
     sizes = (batch[0] if batch else 1, rows, depth, right.shape[-1])
     if not is_worth_a_call(left.dtype, sizes, torch.get_num_threads()):
         return False
-    reason = _setting_against() or _operand_against(left, right, bias)
+    reason = _setting_against() or _operand_against(left, right, bias) or _cost(left, right)
     if reason is None and not _has_room_for((*sizes[1:], right.stride(-1) == 1)):
         reason = f"over {MAX_SHAPES} shapes, for each of which it would keep code"
     if reason is None:
@@ -77,19 +85,29 @@ def _setting_against() -> str | None:
 def _operand_against(left: Tensor, right: Tensor, bias: Tensor | None) -> str | None:
     if not all(_compat.is_ordinary(x) for x in (left, right, bias) if x is not None):
         return "a tensor subclass, or a lazily negated tensor"
-    rows, (depth, columns) = left.shape[-2], right.shape[-2:]
     is_expected = right.shape[:-1] == (*left.shape[:-2], left.shape[-1])
     if not is_expected or right.dtype is not left.dtype or not (left.is_cpu and right.is_cpu):
         return "operands that do not match"
-    if bias is not None and (bias.shape != (columns,) or bias.dtype is not left.dtype):
+    if bias is not None and (bias.shape != right.shape[-1:] or bias.dtype is not left.dtype):
         return "a bias that is not a row"
+    return None
+
+
+def _cost(left: Tensor, right: Tensor) -> str | None:
+    """What would make it slower than MKL."""
+    rows, (depth, columns) = left.shape[-2], right.shape[-2:]
     strides = right.stride()[-2:]
     if strides not in ((columns, 1), (1, depth)):  # Its kernel for those is 500 times slower.
         return "a right operand that is not dense"
     if strides[1] == 1 and rows < LEAST_ROWS_FOR_ROW_MAJOR:
         return "few rows, and a row-major right operand"
-    if columns < LEAST_COLUMNS_FOR_A_COPY and left.stride()[-2:] != (depth, 1):
+    in_pieces = is_summed_in_pieces(right)
+    if in_pieces and rows * BLOCK * columns < PART_COST * _least_work(torch.get_num_threads()):
+        return "a long sum with few results"
+    if columns < LEAST_USES_OF_A_COPY and (in_pieces or left.stride()[-2:] != (depth, 1)):
         return "few columns, and a left operand that would be copied"
+    if rows < LEAST_USES_OF_A_COPY and in_pieces and strides[1] != 1:
+        return "few rows, and a right operand whose pieces would be copied"
     return None
 
 

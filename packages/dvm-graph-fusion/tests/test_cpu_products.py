@@ -111,12 +111,12 @@ def test_long_sums_and_large_copies_go_a_block_at_a_time(
         ((15, 50, 41), ("rows", "rows"), "few rows, and a row-major"),
         ((37, 50, 31), ("columns", "rows"), "few columns"),
         ((31, 2000, 41), ("rows", "columns"), "pieces would be copied"),
-        ((2, 2000, 2), ("rows", "columns"), "few results"),
+        ((4, 2000, 8), ("rows", "columns"), "few results"),
     ],
 )
 def test_mkl_keeps_what_it_does_faster(sizes, layouts, reason, calls, monkeypatch):
     monkeypatch.setattr(onednn, "SUMS_IN_BLOCKS", False)
-    monkeypatch.setattr(onednn, "LEAST_WORK", 2000)
+    monkeypatch.setattr(onednn, "LEAST_WORK", 10000)
     a, b = LAYOUTS[layouts[0]](*sizes[:2]), LAYOUTS[layouts[1]](*sizes[1:])
     check(lambda a, b: a @ b, a, b, **EXACT)
     assert not calls and reason in reasons()[onednn.REPORTED_AS]

@@ -29,6 +29,7 @@ BLOCK = 1024
 SUMS_IN_BLOCKS = _compat.onednn_sums_in_blocks()
 PART_COST = 4
 """A matrix of a batch, or a piece of a long sum, needs this many times as much work."""
+LEAST_ROWS, LEAST_COLUMNS = 4, 8
 LEAST_USES_OF_A_COPY = 64
 LEAST_ROWS_FOR_ROW_MAJOR = 16
 
@@ -52,8 +53,8 @@ def is_summed_in_pieces(right: Tensor) -> bool:
 def is_worth_a_call(dtype: torch.dtype, sizes: tuple[int, int, int, int], threads: int) -> bool:
     batch, rows, depth, columns = sizes
     least = _least_work(threads) * (PART_COST if batch > 1 else 1)
-    is_large = rows * depth * columns >= least and min(rows, depth, columns) > 1 and batch > 0
-    return is_large and dtype is torch.float32 and IS_FASTER
+    is_thin = batch == 0 or rows < LEAST_ROWS or depth < 2 or columns < LEAST_COLUMNS
+    return not is_thin and rows * depth * columns >= least and dtype is torch.float32 and IS_FASTER
 
 
 def takes(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:

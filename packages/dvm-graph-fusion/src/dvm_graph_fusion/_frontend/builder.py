@@ -40,6 +40,8 @@ class GraphBuilder(Builder):
         """Operands that an earlier region must compute, though this one may make their views."""
         self.has_fast_product = False
         """Whether it has one that the target does faster than PyTorch would."""
+        self.known_sums: dict[tuple[int, ...], Term] = {}
+        """By a value's position and then the dims: its sum, where that takes no pass over it."""
         self._passed: dict[tuple[str, Node, DType], Term] = {}
 
     def argument(self, op: str, node: Node, shape: Shape, dtype: DType, *attr: str) -> Term:

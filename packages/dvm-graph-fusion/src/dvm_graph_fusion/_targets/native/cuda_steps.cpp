@@ -79,13 +79,17 @@ class Decoder {
     return kind == KIND_NARROW ? number * NARROW_PLANE : (SPREAD_PLANES + number) * PLANE;
   }
 
+  static bool is_single(unsigned reg) {
+    return kind_of(reg) == KIND_NARROW || kind_of(reg) == KIND_CONSTANT;
+  }
+
   void fetch(unsigned reg) {
     if (kind_of(reg) != KIND_ACCUMULATOR) step(fetch_handler(kind_of(reg)), place_of(reg));
   }
 
   unsigned as_planes(unsigned reg, int spread_plane) {
     if (kind_of(reg) == KIND_FLOAT32) return place_of(reg);
-    if (kind_of(reg) != KIND_NARROW && kind_of(reg) != KIND_CONSTANT) unreadable();
+    if (!is_single(reg)) unreadable();
     step(SPREAD, reg << 1 | spread_plane);
     return spread_plane * PLANE | IS_SPREAD;
   }
@@ -141,6 +145,7 @@ class Decoder {
     fetch(in.a);
     if (in.flags & FLAG_ACROSS) step(ACROSS);
     else if (in.opcode == OP_MUL_F && in.a == in.b) step(SQUARE);
+    else if (in.opcode == OP_DIV_F && is_single(in.b)) step(DIVIDE_BY_SINGLE, in.b);
     else if (const auto direct = direct_handler(in)) step(*direct, place_of(in.b));
     else if (in.opcode != OP_COPY_F) apply_to_planes(in);
     if (kind_of(in.result) != KIND_ACCUMULATOR) step(PUT, place_of(in.result));
@@ -256,6 +261,9 @@ std::string specialization(const CudaKernel& k, int step_count, bool for_batch) 
 
   const bool whole_rows = (k.mode == MODE_COLUMN ? k.loops : k.rows) % k.tile_rows == 0;
   const bool whole_tiles = whole_rows && k.lanes % (k.tile_lanes * k.elements) == 0;
+  bool sums_across = false;
+  for (int n = 0; n < step_count; n += words_in(k.steps[n])) sums_across |= k.steps[n] == ACROSS;
+  text += "\n#define DVM_PREFETCHES " + std::to_string(sums_across && k.rank == 2);
   text += "\n#define DVM_PLANES(X)";
   for (int n = 0; n < k.warp_bytes / NARROW_PLANE; ++n) text += " X(" + std::to_string(n) + ")";
   return text + "\n#define DVM_THREADS " + std::to_string(k.tile_lanes * k.tile_rows) +

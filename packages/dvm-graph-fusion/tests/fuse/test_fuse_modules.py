@@ -239,6 +239,20 @@ def test_the_backward_saves_what_is_cheapest():
     )  # Eager saves three more like the second.
 
 
+def test_a_residual_stream_is_saved_and_not_added_up_again():
+    layers, x = nn.ModuleList(nn.Linear(8, 8) for _ in range(6)), sample((16, 8))
+
+    def function(x):
+        for layer in layers:
+            x = x + layer(x.sin())
+        return x.sum()
+
+    fused = dvm.fuse(function)
+    for _ in range(3):
+        fused(x).backward()
+    assert max(region.ops.count("aten.add.Tensor") for region in dvm.report().regions) == 1
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_batch_norm_dropout_and_activations_in_place_train(device):
     layers = [nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.3), nn.SiLU(True)]

@@ -1,5 +1,6 @@
 """Splits a joint graph in two: what the forward saves, and what the backward computes again."""
 
+import itertools
 import math
 import operator
 from collections.abc import Collection
@@ -51,7 +52,7 @@ def split(joint: Joint, output_count: int, is_visible: list[bool]) -> Halves:
     wanted = [operand for node in backward for operand in node.all_input_nodes] + gradients
     wanted = [node for node in dict.fromkeys(wanted) if node in in_forward]
     unsafe = visible - joint.kept
-    cut = _choose(wanted, set(backward), set(edges), unsafe)
+    cut = _choose(wanted, set(backward), {*edges, *_carried(forward)}, unsafe)
     saved = [node for node in (*joint.inputs, *forward) if node in cut]
 
     first, copies = nodes.subgraph(joint.inputs, forward)
@@ -75,8 +76,19 @@ def split(joint: Joint, output_count: int, is_visible: list[bool]) -> Halves:
     return Halves(first, second, places[0], origins, places[1])
 
 
+def _carried(forward: list[Node]) -> list[Node]:
+    """Values that are read both before and after an op of PyTorch's, as a residual stream is."""
+    is_whole = [nodes.viewed(node) is None and not _is_fusible(node) for node in forward]
+    stage = dict(zip(forward, itertools.accumulate(is_whole), strict=True))
+    return [
+        node
+        for node in forward
+        if len({stage[user] for user in _readers(node) if user in stage}) > 1
+    ]
+
+
 def _choose(
-    wanted: list[Node], backward: set[Node], edges: set[Node], unsafe: Collection[Node]
+    wanted: list[Node], backward: set[Node], stored: set[Node], unsafe: Collection[Node]
 ) -> set[Node]:
     """The user may write to an ``unsafe`` value, as eager does not save it, so it takes a copy."""
     costs: dict[Node, float] = {}
@@ -85,7 +97,7 @@ def _choose(
         node = pending.pop()
         if node in costs:
             continue
-        costs[node] = _cost(node, edges, unsafe)
+        costs[node] = _cost(node, stored, unsafe)
         if node.op == "placeholder" or _must_be_saved(node, backward):
             sources.add(node)
         else:
@@ -94,7 +106,7 @@ def _choose(
     return cheapest_cut(costs, links, sources, wanted)
 
 
-def _cost(node: Node, edges: set[Node], unsafe: Collection[Node]) -> float:
+def _cost(node: Node, stored: set[Node], unsafe: Collection[Node]) -> float:
     value = node.meta["val"]
     if isinstance(value, int | float):
         return 0
@@ -106,7 +118,7 @@ def _cost(node: Node, edges: set[Node], unsafe: Collection[Node]) -> float:
     if node.op == "placeholder":
         return 0
     readers = [user for user in _readers(node) if not user.meta.get("is_backward", True)]
-    is_stored = node in edges or not all(map(_is_fusible, [node, *readers]))
+    is_stored = node in stored or not all(map(_is_fusible, [node, *readers]))
     return size * (STORED if is_stored else UNSTORED)
 
 

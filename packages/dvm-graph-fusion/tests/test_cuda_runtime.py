@@ -17,7 +17,8 @@ from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._compiler.schedule import schedule
 from dvm_graph_fusion._ir.errors import DeclinedError
 from dvm_graph_fusion._ir.ops import OPS
-from dvm_graph_fusion._targets.cuda import background, builds, images, machines, target
+from dvm_graph_fusion._targets import background
+from dvm_graph_fusion._targets.cuda import builds, images, machines, target
 from dvm_graph_fusion._targets.cuda.builds import INTERPRETERS, STACK_MACHINE, Build
 from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 from dvm_graph_fusion._targets.extension import native
@@ -218,7 +219,7 @@ def test_closing_cancels_the_builds_that_have_not_started():
 
 LATE = """
 import threading, time
-from dvm_graph_fusion._targets.cuda.background import Background
+from dvm_graph_fusion._targets.background import Background
 pool = Background()
 
 def slow_build():

@@ -16,7 +16,7 @@ class Options:
     noncontiguous: str = "fuse"
     """``"fuse"`` reads strided inputs where they are; ``"copy"`` makes them contiguous first."""
     specialize: bool = True
-    """Compile hot CUDA kernels in the background. They give the same bits as the interpreter."""
+    """Compile hot kernels in the background. They give the same bits as the interpreter."""
     channels_last: bool | None = None
     """Whether images stay channels-last between convolutions. None: where it pays."""
     cuda_graphs: bool = True

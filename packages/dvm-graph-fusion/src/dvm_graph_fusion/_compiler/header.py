@@ -138,10 +138,12 @@ def _op_tables() -> list[str]:
     floats = [variant for variant in ELEMENTWISE_VARIANTS if variant.is_all(FLOAT)]
     in_vectors = floats + [variant for variant in ELEMENTWISE_VARIANTS if variant.is_all(DOUBLE)]
     others = [variant for variant in ELEMENTWISE_VARIANTS if variant not in in_vectors]
+    nan_keepers = [variant for variant in ELEMENTWISE_VARIANTS if OPS[variant.op].keeps_nans]
     return [
         _table("DVM_VECTOR_OPS", map(elementwise, in_vectors)),
         _table("DVM_SCALAR_OPS", map(elementwise, others)),
         "#define DVM_OPS(X) DVM_VECTOR_OPS(X) DVM_SCALAR_OPS(X)",
+        _table("DVM_NAN_KEEPERS", [(f"OP_{v.name.upper()}",) for v in nan_keepers]),
         _table("DVM_COMMON_OPS", [common(v) for v in floats if not OPS[v.op].rare]),
         _table("DVM_DIRECT_OPS", direct_rows()),
         _table("DVM_REDUCTIONS", map(reduction, REDUCTION_VARIANTS)),

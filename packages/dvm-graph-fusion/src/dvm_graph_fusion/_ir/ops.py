@@ -58,6 +58,8 @@ class Op:
     """For a compound: it computes ``second(first(a, b), c)``."""
     doubles: str | None = ""
     """By default the same as ``floats``."""
+    keeps_nans: bool = False
+    """It moves or reads a NaN's bits. On the CPU, any NaN from another op is the standard one."""
 
     def expression(self, operands: RegisterType) -> str | None:
         doubles = self.floats if self.doubles == "" else self.doubles
@@ -183,11 +185,12 @@ def _casts() -> Iterator[Op]:
         if dtype.is_reduced:
             yield Op(f"round_{dtype}", 1, f"v_round<KIND_{dtype.name.upper()}>(a)", doubles=None)
     yield Op("to_float32", 1, None, "float(a)", result=FLOAT32, doubles="float(a)")
-    yield Op("to_float64", 1, "double(a)", "double(a)", result=FLOAT64, doubles=None)
-    yield Op("bits_of_float32", 1, "Int(int(bits_of(a)))", result=INT32, doubles=None)
-    yield Op("bits_of_float64", 1, None, result=INT64, doubles="to_word(a)")
-    yield Op("float32_from_bits", 1, None, "from_word<float>(a)", result=FLOAT32)
-    yield Op("float64_from_bits", 1, None, "from_word<double>(a)", result=FLOAT64)
+    exact = functools.partial(Op, keeps_nans=True)
+    yield exact("to_float64", 1, "double(a)", "double(a)", result=FLOAT64, doubles=None)
+    yield exact("bits_of_float32", 1, "Int(int(bits_of(a)))", result=INT32, doubles=None)
+    yield exact("bits_of_float64", 1, None, result=INT64, doubles="to_word(a)")
+    yield exact("float32_from_bits", 1, None, "from_word<float>(a)", result=FLOAT32)
+    yield exact("float64_from_bits", 1, None, "from_word<double>(a)", result=FLOAT64)
     for dtype in DTYPES.values():
         if dtype.is_integer:
             wrap = None if dtype is INT.dtype else f"wrap<KIND_{dtype.name.upper()}>(a)"
@@ -227,9 +230,10 @@ _TABLE = (
        doubles=None),
     _shift("left", "b < 0 || b > 63 ? 0 : Int((unsigned long long)a << b)"),
     _shift("right", "a >> (b < 0 || b > 63 ? 63 : b)"),
-    Op("where", 3, "a != 0.0f ? b : c", "a != 0 ? b : c", lambda a, b, c: b.where(a, c)),
-    _unary("neg", "-a", "-a"),
-    _unary("abs", "v_abs(a)", "a < 0 ? -a : a"),
+    Op("where", 3, "a != 0.0f ? b : c", "a != 0 ? b : c", lambda a, b, c: b.where(a, c),
+       keeps_nans=True),
+    _unary("neg", "-a", "-a", keeps_nans=True),
+    _unary("abs", "v_abs(a)", "a < 0 ? -a : a", keeps_nans=True),
     _unary("reciprocal", "1.0f / a", costly=True),
     *map(_rounding, ("floor", "ceil", "trunc", "round")),
     Op("sqrt", 1, "v_sqrt(a)", None, _method("sqrt"), costly=True),
@@ -238,7 +242,7 @@ _TABLE = (
     Op("atan2", 2, "v_atan2(a, b)", None, _method("atan2"), ("atan2.default",), costly=True,
        rare=True),
     Op("copysign", 2, "v_copysign(a, b)", None, _method("copysign"),
-       ("copysign.Tensor", "copysign.Scalar"), rare=True),
+       ("copysign.Tensor", "copysign.Scalar"), rare=True, keeps_nans=True),
     _activation("silu", lambda a: a * a.sigmoid(), "silu.default"),
     _activation("silu_slope", lambda a: a.sigmoid() * (1 + a * (1 - a.sigmoid()))),
     _activation("gelu", lambda a: a * _normal_cdf(a)),
@@ -258,7 +262,7 @@ _TABLE = (
     Op("mul_mul", 3, "a * b * c", rare=True, fuses=("mul", "mul")),
     Op("mul_sub", 3, "a * b - c", rare=True, fuses=("mul", "sub")),
     Op("sub_mul", 3, "(a - b) * c", rare=True, fuses=("sub", "mul")),
-    Op("copy", 1, "a", "a"),
+    Op("copy", 1, "a", "a", keeps_nans=True),
     *_casts(),
 )  # fmt: skip
 

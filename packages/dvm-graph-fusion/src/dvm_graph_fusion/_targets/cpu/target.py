@@ -7,6 +7,7 @@ from ..._compiler.plan import Plan
 from ..._ir.program import Program
 from ..machine import MachineRunner, NativeStack
 from ..target import EagerKernels, Runner, Target
+from .builds import cpu_builds
 from .tiling import tile_for_cpu
 
 
@@ -35,7 +36,8 @@ class CpuRunner(MachineRunner):
         super().__init__(program, tile_for_cpu)
 
     def device_arguments(self) -> tuple[Any, ...]:
-        return (_compat.direct_allocator("cpu"),)
+        specialize = cpu_builds().request if self.program.specialize else None
+        return _compat.direct_allocator("cpu"), None, 0, specialize
 
     def native_stacks(self, plan: Plan) -> list[NativeStack]:
         return [[(launch.bytecode, 0) for launch in plan.launches]]

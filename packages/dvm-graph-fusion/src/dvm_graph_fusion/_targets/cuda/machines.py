@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ..._ledger import LEDGER
+from ..background import Background
 from . import images
-from .background import Background
 from .builds import INTERPRETERS, Build, checked
 from .tiling import CudaTiler
 

@@ -7,6 +7,12 @@
 constexpr int RUN = 16;
 constexpr int CHAINS = 4;  // independent sums hide the adder's latency
 
+bool has_long_sums(const Kernel& k) {
+  const Int runs_in_tile = k.mode == MODE_ROW ? (k.tile_lanes - 1) / (RUN * CHAINS * WIDTH) + 1
+                                              : (k.tile_rows - 1) / RUN + 1;
+  return k.rounds / k.splits * runs_in_tile > RUN;
+}
+
 // Running totals: a vector for each row of a tile, or in column mode one row.
 struct Totals {
   float* values;

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -29,8 +30,10 @@ DVM_INLINE void fill(T* to, int count, T value) {
 }
 
 thread_local Fault fault;
-Int division_by_zero() { return fault = FAULT_DIVISION, 0; }
-Int index_out_of_bounds() { return fault = FAULT_INDEX, 0; }
+// The last kind wins, so the error does not depend on the order of the work.
+void note(Fault found) { fault = found > fault ? found : fault; }
+Int division_by_zero() { return note(FAULT_DIVISION), 0; }
+Int index_out_of_bounds() { return note(FAULT_INDEX), 0; }
 
 #include "functions.h"
 
@@ -67,6 +70,15 @@ struct Scratch {
   }
 };
 thread_local Scratch scratch;
+
+// Takes the lowest digit off a number.
+Int take(Int& number, Int size) {
+  if (size == 1) return 0;
+  if (number < size) return std::exchange(number, 0);
+  const Int digit = number % size;
+  number /= size;
+  return digit;
+}
 
 class Machine {
  public:
@@ -128,13 +140,13 @@ class Machine {
 #define X(OPCODE, arity, T, Out, expression, is_long)                                       \
   case OPCODE:                                                                              \
     in += map_vectors<arity, T, is_long>(                                                   \
-        in, [](Vector<T> a, Vector<T> b, Vector<T> c) -> Vector<T> { return expression; }); \
+        in, [](Vector<T> a, Vector<T> b, Vector<T> c) { return result_of<OPCODE, Vector<T>>(expression); }); \
     break;
           DVM_VECTOR_OPS(X)
 #undef X
 #define X(OPCODE, arity, In, Out, expression, is_long)                                             \
   case OPCODE:                                                                                     \
-    map_scalars<arity, In, Out, is_long>(*in, [](In a, In b, In c) -> Out { return expression; }); \
+    map_scalars<arity, In, Out, is_long>(*in, [](In a, In b, In c) { return result_of<OPCODE, Out>(expression); }); \
     break;
           DVM_SCALAR_OPS(X)
 #undef X
@@ -156,20 +168,10 @@ class Machine {
   int rows, lanes;
   bool is_first_round;
 
-  const bool prefetches = k.rows * k.loops * k.lanes >= PREFETCH_FROM;
+  const bool prefetches = is_worth_prefetching(k);
   Prefetcher prefetcher;
 
-  const Int runs_in_tile = k.mode == MODE_ROW ? (k.tile_lanes - 1) / (RUN * CHAINS * WIDTH) + 1
-                                              : (k.tile_rows - 1) / RUN + 1;
-  const bool sums_are_long = k.rounds / k.splits * runs_in_tile > RUN;
-
-  static Int take(Int& number, Int size) {
-    if (size == 1) return 0;
-    if (number < size) return std::exchange(number, 0);
-    const Int digit = number % size;
-    number /= size;
-    return digit;
-  }
+  const bool sums_are_long = has_long_sums(k);
 
   void seek_segment(Int segment) {
     first_lane = segment * k.tile_lanes;
@@ -275,7 +277,7 @@ class Machine {
     const auto read = [&](auto places) {
       if (!read_offsets(&places.at(row, 0), places.lane_stride, offsets.vary ? lanes : 1, operand,
                         outside, offsets.data))
-        fault = FAULT_LOOKUP;
+        note(FAULT_LOOKUP);
     };
     if (row && !row_stride_of(index)) return offsets;
     if (index.kind == KIND_INT32) read(tile_of<const int>(index));
@@ -488,8 +490,7 @@ class Machine {
 
   template <class T, class Combine>
   __attribute__((noinline)) void finish(const Instruction& in, Combine combine) {
-    if (k.mode != MODE_ROW) return;
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0; k.mode == MODE_ROW && row < rows; ++row) {
       T* total = slot<T>(in.result) + row * WIDTH;
       if constexpr (std::is_same_v<T, float>) {
         put(total, across_lanes<WIDTH / 2>(get(total), combine, LANES));
@@ -498,10 +499,18 @@ class Machine {
         fill(total, WIDTH, total[0]);
       }
     }
+    if constexpr (std::is_floating_point_v<T>) {
+      T *totals = slot<T>(in.result), *end = totals + count_of_totals();
+      for (; totals < end; totals += sizeof(Real) / sizeof(T))
+        put(totals, with_standard_nans(get(totals)));
+    }
   }
 };
 
-Fault run(const Kernel& kernel, Int first_tile, Int end_tile) {
+#include "cpu_blocks.h"
+
+Fault run(const Kernel& kernel, CpuBuild build, Int first_tile, Int end_tile) {
+  if (build.function && !flushes_subnormals()) return run_build(kernel, build, first_tile, end_tile);
   Machine machine(kernel);
   if (!machine.has_memory()) return FAULT_MEMORY;
   fault = FAULT_NONE;
@@ -512,6 +521,6 @@ Fault run(const Kernel& kernel, Int first_tile, Int end_tile) {
 }  // namespace
 
 #define DVM_TEXT(name) #name
-#define DVM_DEFINE(name) const CpuMachine name##_machine = {DVM_TEXT(name), link_math, run}
+#define DVM_DEFINE(name) const CpuMachine name##_machine = {DVM_TEXT(name), WIDTH, link_math, run, form_of, linked_function, apply_op}
 #define DVM_EXPAND(name) DVM_DEFINE(name)
 DVM_EXPAND(DVM_MACHINE);

@@ -60,6 +60,17 @@ void link_math(void* libtorch, void* libmvec) {
 #undef X
 }
 
+void* linked_function(const std::string& wanted, Type type) {
+#define X(name, accuracy)                                                       \
+  if (wanted == "v_" #name)                                                     \
+    return type == TYPE_FLOAT32 ? reinterpret_cast<void*>(v_linked_##name<Real>) \
+                                : reinterpret_cast<void*>(v_linked_##name<Doubles>);
+  DVM_UNARY_MATH(X)
+  DVM_BINARY_MATH(X)
+#undef X
+  return nullptr;
+}
+
 // SLEEF's fmod is undefined for large quotients.
 template <class V>
 DVM_INLINE V v_fmod(V a, V b) {
@@ -109,4 +120,19 @@ DVM_INLINE T v_minimum(T a, T b) {
 DVM_INLINE Real v_max_abs(Real a, Real b) {
   const Whole left = Whole(v_abs(a)), right = Whole(v_abs(b));
   return Real(left > right ? left : right);
+}
+
+// Where two NaNs meet, the result depends on the order that a compiler gave the operands. So
+// arithmetic gives only the standard NaN, and a kernel's build can have the interpreter's bits.
+DVM_INLINE Int with_standard_nans(Int a) { return a; }
+template <class V>
+DVM_INLINE V with_standard_nans(V a) {
+  return a != a ? NAN : a;
+}
+
+template <int Opcode, class V>
+DVM_INLINE V result_of(V a) {
+#define X(OPCODE) Opcode == OPCODE ||
+  return DVM_NAN_KEEPERS(X) false ? a : with_standard_nans(a);
+#undef X
 }

@@ -10,6 +10,8 @@ constexpr uintptr_t LINE = 64;
 // A line may wait in the queue for a whole tile, so asking for the very next tile is too late.
 constexpr uintptr_t TILES_AHEAD = 2;
 
+bool is_worth_prefetching(const Kernel& k) { return k.rows * k.loops * k.lanes >= PREFETCH_FROM; }
+
 struct Lines {
   uintptr_t next = 0, end = 0;
 

@@ -87,7 +87,9 @@ DVM_INLINE unsigned short to_bfloat16(float value) {
 DVM_INLINE float from_float16(unsigned short half) {
   const unsigned magnitude = unsigned(half & 0x7fff) << 13, sign = unsigned(half & 0x8000) << 16;
   const unsigned exponent = half & 0x7c00;
-  if (exponent == 0x7c00) return as_float(sign | magnitude | 0x7f800000u);
+  // Both conversions treat a NaN as the processor's own do: it keeps its payload and is made quiet.
+  if (exponent == 0x7c00)
+    return as_float(sign | magnitude | (half & 0x3ff ? 0x7fc00000u : 0x7f800000u));
   // No float32 on the way is subnormal, as the processor may have been told to flush those.
   if (!exponent) return as_float(sign | bit_cast<unsigned>(float(half & 0x3ff) * 0x1p-24f));
   return as_float(sign | (magnitude + (112u << 23)));
@@ -96,7 +98,8 @@ DVM_INLINE float from_float16(unsigned short half) {
 DVM_INLINE unsigned short to_float16(float value) {
   const unsigned bits = bit_cast<unsigned>(value), magnitude = bits & 0x7fffffffu;
   const unsigned sign = bits >> 16 & 0x8000u;
-  if (magnitude >= 0x47800000u) return sign | (magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u);
+  if (magnitude > 0x7f800000u) return sign | 0x7e00u | (magnitude >> 13 & 0x3ffu);
+  if (magnitude >= 0x47800000u) return sign | 0x7c00u;
   // Adding one half lines a subnormal result up with the low bits, and rounds it.
   if (magnitude < 0x38800000u)
     return sign | (bit_cast<unsigned>(as_float(magnitude) + 0.5f) & 0x7ffu);

@@ -159,16 +159,22 @@ bool select_cpu_machine(const std::string& name) {
   return true;
 }
 
-Fault run_on_cpu(const Kernel& kernel) {
+const CpuMachine& selected_cpu_machine() { return *cpu_machine; }
+
+Fault run_on_cpu(const CpuMachine& machine, const Kernel& kernel, CpuBuild build) {
   const Int tiles = count_tiles(kernel, false) * kernel.splits;
-  if (tiles < 2 * Int(kernel.grain)) return cpu_machine->run(kernel, 0, tiles);
+  if (tiles < 2 * Int(kernel.grain)) return machine.run(kernel, build, 0, tiles);
   struct Job {
+    const CpuMachine& machine;
     const Kernel& kernel;
+    CpuBuild build;
     std::atomic<Fault> fault{FAULT_NONE};
-  } job{kernel};
+  } job{machine, kernel, build};
   const auto run_range = [](int64_t first, int64_t end, void* context) {
     Job& job = *static_cast<Job*>(context);
-    if (const Fault fault = cpu_machine->run(job.kernel, first, end)) job.fault = fault;
+    const Fault fault = job.machine.run(job.kernel, job.build, first, end);
+    for (Fault known = FAULT_NONE; known < fault;)
+      if (job.fault.compare_exchange_weak(known, fault)) break;
   };
   return torch.parallel_for(0, tiles, kernel.grain, run_range, &job) ? FAULT_MEMORY
                                                                      : job.fault.load();

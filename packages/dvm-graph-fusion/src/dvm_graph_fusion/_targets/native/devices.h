@@ -27,7 +27,8 @@ bool a_write_overlaps(std::vector<Span>& spans);
 void prefer_huge_pages(char* memory, Int bytes);
 
 bool select_cpu_machine(const std::string& name);
-Fault run_on_cpu(const Kernel& kernel);
+const CpuMachine& selected_cpu_machine();
+Fault run_on_cpu(const CpuMachine& machine, const Kernel& kernel, CpuBuild build);
 
 struct CudaGrid {
   Int blocks;

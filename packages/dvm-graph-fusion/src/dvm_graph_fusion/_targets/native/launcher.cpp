@@ -1,5 +1,6 @@
 // The launch path: finds the plan for a call's shapes, allocates, and runs the kernels.
 // It looks torch's stable C functions up at run time, so one build serves every supported torch.
+#include "cpu_builds.h"
 #include "cuda_queue.h"
 #include "guards.h"
 #include "tensors.h"
@@ -37,6 +38,7 @@ struct Launch {
   Kernel kernel;
   void* cuda_function;
   mutable HotBuild own_build, batch_build;
+  mutable CpuBuildFinder cpu_build;
 };
 
 // One launch; or several small ones for CUDA, none of which depends on another.
@@ -295,13 +297,15 @@ class Launcher {
     return kernel;
   }
 
-  static void run_plan_on_cpu(const Plan& plan, PyObject* args, const Buffers& buffers) {
+  void run_plan_on_cpu(const Plan& plan, PyObject* args, const Buffers& buffers) const {
     for (const Stack& stack : plan.stacks) {
       for (const Launch& launch : stack) {
         const Kernel kernel = bound(launch, args, buffers);
+        const CpuMachine& machine = selected_cpu_machine();
+        const CpuBuild build = launch.cpu_build.find(machine, launch.kernel, specialize.get());
         Fault status;
         Py_BEGIN_ALLOW_THREADS
-        status = run_on_cpu(kernel);
+        status = run_on_cpu(machine, kernel, build);
         Py_END_ALLOW_THREADS
         if (status == FAULT_DIVISION) fail(PyExc_RuntimeError, "ZeroDivisionError");
         if (status == FAULT_INDEX)
@@ -430,6 +434,11 @@ PyMethodDef functions[] = {
     {"link", link_libraries, METH_VARARGS,
      "Finds torch's functions. Returns the probe tensor's address."},
     {"select_machine", select_machine, METH_O, "Picks a CPU build by name, if it can run here."},
+    {"install_cpu_build", install_cpu_build, METH_VARARGS, "Gives a form its machine code."},
+    {"forget_cpu_builds", forget_cpu_builds, METH_NOARGS, "Makes every kernel cold again."},
+    {"set_hot_work", set_hot_work, METH_O, "Sets what makes a kernel hot. Returns the old value."},
+    {"count_built_launches", count_built_launches, METH_NOARGS, "How many CPU builds have run."},
+    {"cpu_function", cpu_function, METH_VARARGS, "The address of a CPU machine's function, or 0."},
     {"overlaps", overlaps, METH_VARARGS, "Whether a written tensor shares memory with another."},
     {"addresses", addresses, METH_O, "Where each of some tensors starts."},
     {"make_guards", make_guards, METH_VARARGS, "Loads the code of a recording's guards."},

@@ -26,11 +26,38 @@ bool add_to_stack(CudaStack& stack, int count, const Kernel& kernel);
 
 enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_LOOKUP, FAULT_MEMORY };
 
+// All that a build of a kernel for the CPU may rely on. It holds no size, so it serves many shapes.
+// cpu/codegen/form.py reads it, and says what is left of the kernel.
+struct CpuForm {
+  Kernel kernel;
+  Int width, run, chains;
+  Int has_odd_vectors, has_tail, has_long_sums, prefetches;
+};
+
+// What such a build works on at a time: some rows of neighbouring tiles.
+struct CpuBlock {
+  Int rows, lanes, first_round, end_round;
+  Int slots, slot_bytes;     // memory for rows of values
+  Int starts[MAX_OPERANDS];  // addresses; for a position, its value
+};
+
+struct CpuBuild {
+  int (*function)(const Kernel*, const CpuBlock*) = nullptr;  // not 0 if an index is out of range
+  int slots = 0;
+};
+
 struct CpuMachine {
   const char* name;
+  int width;
   // Finds the vector math functions. `libtorch` and `libmvec` come from dlopen, and may be null.
   void (*link)(void* libtorch, void* libmvec);
-  Fault (*run)(const Kernel& kernel, Int first_tile, Int end_tile);
+  // Interprets the kernel if the build has no function.
+  Fault (*run)(const Kernel& kernel, CpuBuild build, Int first_tile, Int end_tile);
+  // Returns false for a kernel that is always interpreted.
+  bool (*form_of)(const Kernel& kernel, CpuForm& form);
+  // For builds to call: a vector math function, or null; and any op, on the first lanes of vectors.
+  void* (*linked_function)(const std::string& name, Type type);
+  void (*apply_op)(int opcode, int lanes, void* result, const void* a, const void* b, const void* c);
 };
 
 extern const CpuMachine portable_machine, avx2_machine, avx512_machine;

@@ -1,0 +1,161 @@
+"""What the loops of every mode are made of: values at a point, and walks along the lanes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ...._compiler.bytecode import Variant
+from ...._ir.dtypes import FLOAT
+from ...._ir.ops import REDUCTIONS
+from .arithmetic import Arithmetic
+from .c_values import TYPES, CType, Typed
+from .form import Form
+from .graph import Along, Graph, Node, Pass, needed
+from .memory import Lanes, Memory, Starts
+from .writer import Integer, Value, Writer
+
+ONE_LANE = Lanes(0, 1)
+
+
+class Point(NamedTuple):
+    """A place in the loop nest, and the values that have been computed on the way there."""
+
+    starts: Starts
+    known: dict[Node, Typed]
+    lanes: Lanes = ONE_LANE
+
+    def inner(self, starts: Starts | None = None, lanes: Lanes = ONE_LANE) -> "Point":
+        return Point(starts or self.starts, dict(self.known), lanes)
+
+
+class Body:
+    def __init__(self, form: Form) -> None:
+        self.form, self.width, self.graph = form, form.width, Graph(form.kernel)
+        self.writer = Writer(form.width)
+        self.arithmetic = Arithmetic(self.writer, form)
+        self.memory = Memory(self.writer, self.arithmetic, form)
+        self.lane_count = self.memory.of_block("lanes")
+        self.kept: dict[Node, tuple[Integer, Typed]] = {}
+        """The values that earlier passes have left: the slot of each, and one of its vectors."""
+
+    def first_point(self) -> Point:
+        starts = [self.memory.of_block("starts", n) for n in range(len(self.memory.operands))]
+        point = Point(starts, {})
+        self.hoist(point, self.graph.roots, Along.NOTHING)
+        return point
+
+    def hoist(self, point: Point, roots: Iterable[Node], along: Along) -> None:
+        """Computes what the roots need that varies only so, and waits for no fold."""
+        for node in needed(roots, point.known.keys() | self.kept.keys()):
+            is_ready = node.action != "fold" and all(arg in point.known for arg in node.args)
+            if is_ready and node.along in along:
+                self.value(point, node)
+
+    def value(self, point: Point, node: Node) -> Typed:
+        if node not in point.known:
+            point.known[node] = self._compute(point, node)
+        return point.known[node]
+
+    def run(self, point: Point, work: Pass) -> list[Value]:
+        """Does the stores, after every load. Gives the terms of the folds."""
+        values = [self.value(point, root) for root in work.roots]
+        for node, operand in work.stores:
+            self.memory.store(operand, point.known[node], point.starts, point.lanes)
+        return [value.value for value in values[: len(work.folds)]]
+
+    def sweep(self, start: Integer, stop: Integer, visit: Callable[[Lanes], object]) -> None:
+        def visit_whole(lane: Integer, _: list[Value]) -> None:
+            visit(Lanes(lane, self.width))
+
+        def visit_tail(lanes: Lanes) -> None:
+            visit(lanes)
+
+        whole_end = self.end_of_whole(start, stop, self.width) if self.form.has_tail else stop
+        self.writer.loop(start, whole_end, self.width, visit_whole)
+        self.tail(whole_end, stop, visit_tail)
+
+    def tail(
+        self,
+        start: Integer,
+        stop: Integer,
+        visit: Callable[[Lanes], Sequence[Value] | None],
+        otherwise: Sequence[Value] = (),
+    ) -> list[Value]:
+        writer = self.writer
+
+        def masked() -> Sequence[Value] | None:
+            count = writer.integer("sub", stop, start)
+            counts = writer.splat(writer.cast("trunc", Value("i64", str(count)), "i32"))
+            mask = writer.compare("icmp slt", writer.constants("i32", range(self.width)), counts)
+            return visit(Lanes(start, count, mask))
+
+        if not self.form.has_tail:
+            return list(otherwise)
+        return writer.when(writer.test("slt", start, stop), masked, otherwise)
+
+    def end_of_whole(self, start: Integer, stop: Integer, piece: int) -> Integer:
+        """Where the last whole piece ends. Its length is a power of two."""
+        integer = self.writer.integer
+        return integer("add", start, integer("and", integer("sub", stop, start), -piece))
+
+    def along_reduced_axes(self, starts: Starts, first_axis: int, number: Integer) -> Starts:
+        last_axis = self.form.kernel.rank - 1
+        for axis in range(first_axis, last_axis):
+            size = self.memory.of_kernel("sizes", axis)
+            position = self.writer.integer("urem", number, size)
+            starts = self.memory.moved(starts, self.memory.steps(axis), position)
+            number = self.writer.integer("udiv", number, size)
+        if first_axis > last_axis:
+            return starts
+        return self.memory.moved(starts, self.memory.steps(last_axis), number)
+
+    def read_slot(self, slot: Integer, type: CType, lanes: Lanes) -> Value:
+        place = self.writer.pointer(type.element, slot, lanes.first)
+        return self.writer.load(self.writer.vector(type.element), place)
+
+    def write_slot(self, slot: Integer, type: CType, lanes: Lanes, value: Value) -> None:
+        self.writer.store(value, self.writer.pointer(type.element, slot, lanes.first))
+
+    def _compute(self, point: Point, node: Node) -> Typed:
+        if node in self.kept:
+            slot, like = self.kept[node]
+            value = self.read_slot(slot, like.type, point.lanes)
+            return Typed(like.type, value, like.has_stray_nans)
+        if node.action == "constant":
+            return self.memory.constant(node.subject)
+        if node.action == "load":
+            return self.memory.load(node.subject, point.starts, point.lanes)
+        operands = [self.value(point, arg) for arg in node.args]
+        count = point.lanes.count if Along.LANES in node.along else 1
+        return self.arithmetic.apply(node.subject, operands, count)
+
+
+class Fold:
+    """A reduction's arithmetic, as in ``cpu_folds.h``."""
+
+    def __init__(self, body: Body, node: Node) -> None:
+        reduction, held = REDUCTIONS[node.subject.op], node.subject.operands
+        self.node, self.type, self._body = node, TYPES[held.c_type], body
+        self.identity = body.writer.constant(self.type.element, reduction.identities[held])
+        self.is_in_runs = held is FLOAT
+        """Integers and doubles are joined one by one."""
+        is_long_sum = self.is_in_runs and reduction.name == "sum" and body.form.has_long_sums
+        self.start = [self.identity] * (2 if is_long_sum else 1)
+        """The total; and for a long sum, what its additions have lost."""
+        self._combine = Variant(reduction.combine, held)
+
+    def combine(self, a: Value, b: Value) -> Value:
+        operands = Typed(self.type, a), Typed(self.type, b)
+        return self._body.arithmetic.apply(self._combine, operands, self._body.width).value
+
+    def add(self, totals: Sequence[Value], part: Value) -> list[Value]:
+        if len(totals) == 1:
+            return [self.combine(totals[0], part)]
+        writer, (before, lost), zero = self._body.writer, totals, self.identity
+        term = writer.binary("fadd", part, lost)
+        after = writer.binary("fadd", before, term)
+        rest = writer.binary("fsub", term, writer.binary("fsub", after, before))
+        is_finite = writer.compare("fcmp oeq", writer.binary("fsub", rest, rest), zero)
+        return [after, writer.select(is_finite, rest, zero)]
+
+    def result(self, total: Value) -> Typed:
+        return Typed(self.type, total, has_stray_nans=self.type.is_floating)

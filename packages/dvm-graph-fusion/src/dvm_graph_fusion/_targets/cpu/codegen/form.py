@@ -1,0 +1,56 @@
+"""What a build may rely on, and what it is given when it runs. ``machine.h`` has both in C++."""
+
+import ctypes
+import platform
+from ctypes import c_longlong
+
+from ...._compiler.bytecode import MAX_OPERANDS, KernelRecord
+
+ANY_STRIDE = 3
+
+# Those of the machine with this width, as in hatch_build.py.
+_AVX2 = "+avx2,+fma,+f16c"
+_FEATURES = {4: "", 8: _AVX2, 16: f"{_AVX2},+avx512f,+avx512dq,+avx512bw,+avx512vl"}
+
+
+class Form(ctypes.Structure):
+    """Of the kernel it has the code, the operands' kinds and indices, and the reduced outer axes.
+
+    A lane stride is -1, 0, 1, 2 or ``ANY_STRIDE``. Another stride is 0, or 1 for any other.
+    """
+
+    _fields_ = (
+        ("kernel", KernelRecord),
+        ("width", c_longlong),
+        ("run", c_longlong),
+        ("chains", c_longlong),
+        ("has_odd_vectors", c_longlong),  # that are too few for all the chains of a sum
+        ("has_tail", c_longlong),  # of less than a vector
+        ("has_long_sums", c_longlong),
+        ("prefetches", c_longlong),
+    )
+
+    @property
+    def features(self) -> str:
+        return _FEATURES[self.width]
+
+    @property
+    def converts_halves(self) -> bool:
+        return "+f16c" in self.features
+
+    @property
+    def rounds_vectors(self) -> bool:
+        """Otherwise LLVM would call the C library, and abort if it could not find that."""
+        return bool(self.features) or platform.machine() == "aarch64"
+
+
+class Block(ctypes.Structure):
+    _fields_ = (
+        ("rows", c_longlong),
+        ("lanes", c_longlong),
+        ("first_round", c_longlong),
+        ("end_round", c_longlong),
+        ("slots", c_longlong),
+        ("slot_bytes", c_longlong),
+        ("starts", c_longlong * MAX_OPERANDS),
+    )

@@ -1,0 +1,163 @@
+// Runs a hot kernel's build: walks the outer axes, and hands it blocks of neighbouring tiles.
+// Included like cpu_vector.h.
+#pragma once
+
+// LLVM assumes that subnormals are kept, so where they are not its code could give other bits.
+bool flushes_subnormals() {
+  volatile float smallest = 0x1p-149f;
+  return smallest + smallest == 0.0f;
+}
+
+bool has_loop(const Kernel& k) {
+  for (int n = 0; n < k.instruction_count; ++n)
+    if (k.code[n].opcode == OP_LOOP) return true;
+  return false;
+}
+
+// A bit for each load that is transposed into a slot first. The build sees rows of float32.
+unsigned transposed_loads(const Kernel& k) {
+  if (k.tile_rows < WIDTH || k.tile_lanes < WIDTH || has_loop(k)) return 0;
+  unsigned found = 0;
+  for (int n = 0; n < k.instruction_count; ++n) {
+    if (k.code[n].opcode != OP_LOAD) continue;
+    const Operand& operand = k.operands[k.code[n].b];
+    if (operand.kind == KIND_POSITION || operand.index || operand.strides[0] != 1) continue;
+    if (type_of(operand.kind) == TYPE_FLOAT32 && item_size(operand.kind) > 1 &&
+        operand.lane_stride != 0 && operand.lane_stride != 1)
+      found |= 1u << k.code[n].b;
+  }
+  return found;
+}
+
+bool form_of(const Kernel& k, CpuForm& form) {
+  // Where indices repeat, the result depends on the order of the tiles.
+  for (int n = 0; n < k.instruction_count; ++n)
+    if (k.code[n].opcode == OP_STORE && k.operands[k.code[n].b].index) return false;
+
+  std::memset(&form, 0, sizeof form);
+  const auto is_ragged = [&](int lanes) { return k.lanes % lanes || k.tile_lanes % lanes; };
+  form.width = WIDTH, form.run = RUN, form.chains = CHAINS;
+  form.has_odd_vectors = k.mode == MODE_ROW && is_ragged(CHAINS * WIDTH);
+  form.has_tail = is_ragged(WIDTH);
+  form.has_long_sums = k.mode != MODE_ELEMENTWISE && has_long_sums(k);
+  form.prefetches = is_worth_prefetching(k);
+
+  Kernel& kept = form.kernel;
+  kept.mode = k.mode;
+  if (k.rank > k.row_rank) kept.row_rank = k.row_rank, kept.rank = k.rank;
+  kept.operand_count = k.operand_count, kept.instruction_count = k.instruction_count;
+  std::memcpy(kept.code, k.code, k.instruction_count * sizeof(Instruction));
+  std::memcpy(kept.constant_types, k.constant_types, k.constant_count);
+  const unsigned transposed = transposed_loads(k);
+  for (int n = 0; n < k.operand_count; ++n) {
+    const Operand& operand = k.operands[n];
+    Operand& outline = kept.operands[n];
+    const Int stride = operand.lane_stride;
+    outline.kind = operand.kind, outline.index = operand.index;
+    outline.lane_stride = -1 <= stride && stride <= 2 ? stride : 3;
+    if (transposed >> n & 1) outline.kind = KIND_FLOAT32, outline.lane_stride = 1;
+    outline.strides[0] = k.mode != MODE_COLUMN && operand.strides[0];
+    for (int axis = k.row_rank; axis < k.rank; ++axis)
+      outline.strides[axis] = operand.strides[axis] != 0;
+  }
+  return true;
+}
+
+// Sets the block that starts at a tile. Returns how many tiles it has, which is at most `most`.
+Int seek_block(const Kernel& k, Int tile, Int most, CpuBlock& block) {
+  const Int split = take(tile, k.splits), segments = k.mode == MODE_ROW ? 1 : k.segments;
+  const Int segment = take(tile, segments), first_lane = segment * k.tile_lanes;
+  Int position[MAX_AXES], across = 1, down = 1;
+  if (k.mode == MODE_COLUMN) {
+    position[0] = take(tile, k.sizes[0]);
+  } else {
+    const Int bands = (k.sizes[0] - 1) / k.tile_rows + 1, band = take(tile, bands);
+    // Square tiles are so for the sake of the cache.
+    if (k.splits == 1 && (segments == 1 || k.tile_rows == 1)) {
+      across = least(most, segments - segment);
+      if (across == segments) down = least(most / segments, bands - band);
+    }
+    position[0] = band * k.tile_rows;
+    block.rows = least(down * k.tile_rows, k.sizes[0] - position[0]);
+  }
+  for (int axis = 1; axis < k.row_rank; ++axis) position[axis] = take(tile, k.sizes[axis]);
+  block.lanes = k.mode == MODE_ROW ? k.lanes : least(across * k.tile_lanes, k.lanes - first_lane);
+  block.first_round = k.rounds * split / k.splits;
+  block.end_round = k.rounds * (split + 1) / k.splits;
+
+  for (int n = 0; n < k.operand_count; ++n) {
+    const Operand& operand = k.operands[n];
+    Int offset = first_lane * operand.lane_stride + split * operand.split_stride;
+    for (int axis = 0; axis < k.row_rank; ++axis) offset += position[axis] * operand.strides[axis];
+    block.starts[n] =
+        operand.address + offset * (operand.kind == KIND_POSITION ? 1 : item_size(operand.kind));
+  }
+  return across * down;
+}
+
+void transpose_into(const Operand& operand, Int& start, const CpuBlock& block, Grid<float> to) {
+  with_dtype(operand.kind, [&](auto dtype) {
+    using Dtype = decltype(dtype);
+    if constexpr (std::is_same_v<typename Dtype::Held, float>) {
+      const auto* from = reinterpret_cast<const typename Dtype::Stored*>(start);
+      gather<Dtype>({from, 1, operand.lane_stride}, to, block.rows, block.lanes);
+    }
+  });
+  start = Int(to.data);
+}
+
+Fault run_build(const Kernel& k, CpuBuild build, Int first_tile, Int end_tile) {
+  const unsigned transposed = transposed_loads(k);
+  const Int pitch = (k.tile_lanes + 15) / 16 * 16, square = pitch * k.tile_rows;
+  CpuBlock block;
+  block.slot_bytes = sizeof(Int) * pitch + 13 * LINE;
+  const Int slots_bytes = build.slots * block.slot_bytes;
+  char* memory =
+      scratch.reserve(LINE + slots_bytes + __builtin_popcount(transposed) * square * sizeof(float));
+  if (!memory) return FAULT_MEMORY;
+  block.slots = Int(memory);
+
+  Kernel with_squares;
+  if (transposed) with_squares = k;
+  fault = FAULT_NONE;
+  for (Int tile = first_tile; tile < end_tile;) {
+    tile += seek_block(k, tile, transposed ? 1 : end_tile - tile, block);
+    float* next_square = reinterpret_cast<float*>(memory + slots_bytes);
+    for (int n = 0; transposed >> n; ++n) {
+      if (!(transposed >> n & 1)) continue;
+      transpose_into(k.operands[n], block.starts[n], block, {next_square, pitch, 1});
+      with_squares.operands[n].strides[0] = pitch;
+      next_square += square;
+    }
+    if (build.function(transposed ? &with_squares : &k, &block)) note(FAULT_LOOKUP);
+  }
+  return fault;
+}
+
+// A build calls this for an op whose C it cannot translate.
+void apply_op(int opcode, int lanes, void* result, const void* as, const void* bs, const void* cs) {
+  const auto each = [&](auto* out, auto* type, auto function) __attribute__((always_inline)) {
+    const auto *a = decltype(type)(as), *b = decltype(type)(bs), *c = decltype(type)(cs);
+    for (int n = 0; n < lanes;) n += function(out + n, a + n, b + n, c + n);
+  };
+  switch (opcode) {
+#define X(OPCODE, arity, T, Out, expression, is_long)                                \
+  case OPCODE:                                                                       \
+    return each((T*)result, (const T*)as, [](T* out, auto* x, auto* y, auto* z) {    \
+      const Vector<T> a = get(x), b = get(y), c = get(z);                            \
+      put(out, result_of<OPCODE, Vector<T>>(expression));                            \
+      return sizeof a / sizeof(T);                                                   \
+    });
+    DVM_VECTOR_OPS(X)
+#undef X
+#define X(OPCODE, arity, In, Out, expression, is_long)                                  \
+  case OPCODE:                                                                          \
+    return each((Out*)result, (const In*)as, [](Out* out, auto* x, auto* y, auto* z) {  \
+      const In a = *x, b = *y, c = *z;                                                  \
+      *out = result_of<OPCODE, Out>(expression);                                        \
+      return 1;                                                                         \
+    });
+    DVM_SCALAR_OPS(X)
+#undef X
+  }
+}

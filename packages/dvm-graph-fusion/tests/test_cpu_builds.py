@@ -1,0 +1,318 @@
+"""A hot CPU kernel's build must run, and must give the interpreter's bits."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DTYPES, Fused
+from test_op_table import SPECIAL, inputs, table_cases
+from test_random_graphs import STEPS
+from torch.utils._pytree import tree_leaves
+
+from dvm_graph_fusion._compiler.bytecode import ELEMENTWISE_VARIANTS, OPCODES
+from dvm_graph_fusion._ir import dtypes
+from dvm_graph_fusion._ir.ops import OPS, REDUCTIONS
+from dvm_graph_fusion._ir.program import Output, Program, Value
+from dvm_graph_fusion._ir.reference import torch_dtype
+from dvm_graph_fusion._runtime.region import Region
+from dvm_graph_fusion._targets.cpu import builds
+from dvm_graph_fusion._targets.cpu.codegen import Form, arithmetic
+from dvm_graph_fusion._targets.extension import CPU_MACHINES, native
+
+pytest.importorskip("llvmlite")
+pytestmark = pytest.mark.filterwarnings("error:dvm-graph-fusion")
+
+aten = torch.ops.aten
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@pytest.fixture(autouse=True, params=CPU_MACHINES)
+def _each_machine(request):
+    if not native().select_machine(request.param):
+        pytest.skip(f"this processor has no {request.param}")
+    yield
+    any(native().select_machine(name) for name in CPU_MACHINES)
+
+
+def bits(tensor):
+    return tensor.view(INTEGERS[tensor.itemsize])
+
+
+def copied(tensor):
+    """With its strides, gaps and offset."""
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def outcome(run, args):
+    args = [copied(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    try:
+        results = run(*args)
+    except (IndexError, RuntimeError) as error:
+        results = repr(error)
+    return tree_leaves([results, args])
+
+
+def assert_builds_agree(run, args, launches):
+    """``launches`` gives the kernels of the last call. Returns the results and the arguments."""
+    native().forget_cpu_builds()
+    builds.cpu_builds().builds.clear()
+    before = native().count_built_launches()
+    expected = outcome(run, args)
+    assert native().count_built_launches() == before
+    with builds.cpu_builds().at_once():
+        outcome(run, args)
+    before = native().count_built_launches()
+    actual = outcome(run, args)
+    built = native().count_built_launches() - before
+    if isinstance(expected[0], str):
+        assert built
+    else:
+        assert built == sum(not launch.kernel.scatters for launch in launches())
+    for ours, interpreted in zip(actual, expected, strict=True):
+        if isinstance(ours, torch.Tensor):
+            torch.testing.assert_close(bits(ours), bits(interpreted), rtol=0, atol=0)
+        else:
+            assert ours == interpreted
+    return actual
+
+
+def check(function, *args):
+    fused = Fused(function, *map(copied, args), functional=False)
+    assert fused.regions
+    return assert_builds_agree(fused, args, lambda: fused.launches)
+
+
+def check_steps(args, steps):
+    """Each step is an output."""
+    values = (*inputs(args), *steps)
+    strides = [torch.empty(step.shape).stride() for step in steps]
+    outputs = tuple(Output(n, stride) for n, stride in enumerate(strides, len(args)))
+    region = Region(replace(Program("cpu", values, outputs), specialize=True))
+    assert_builds_agree(region._run, args, lambda: region._machine.last_plan.launches)
+
+
+def any_bits(count, dtype):
+    if dtype == torch.bool:
+        return torch.rand(count) < 0.5
+    return torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8).view(dtype)
+
+
+def awkward(name, position, arity):
+    """Every mix of special values; then random bits, NaNs of every kind and ordinary numbers."""
+    dtype = getattr(torch, name)
+    rows = itertools.product(SPECIAL[name], repeat=arity)
+    parts = [torch.tensor([row[position] for row in rows], dtype=dtype), any_bits(1500, dtype)]
+    parts.append((torch.randn(1003) * 20).to(dtype))
+    if dtype.is_floating_point:
+        exponent = bits(torch.tensor(torch.inf, dtype=dtype))
+        parts.append((bits(any_bits(200, dtype)) | exponent).view(dtype))
+    return torch.cat(parts)
+
+
+@pytest.mark.parametrize("name", sorted({dtype for _, dtype in table_cases()}))
+def test_every_op(name):
+    dtype = dtypes.DTYPES[name]
+    args = [awkward(name, position, 3) for position in range(3)]
+    shape = tuple(args[0].shape)
+    args.append(any_bits(len(args[0]), torch.bool))
+    if dtype.is_integer:
+        args.append(args[1].where(args[1] != 0, 5))
+    steps = []
+    for op in (OPS[op] for op, held in table_cases() if held == name):
+        sources = (3, 1, 2) if op.name == "where" else tuple(range(op.arity))
+        if dtype.is_integer and op.checks_integers:
+            sources = (0, 4)
+        steps.append(Value(op.name, sources, shape, op.result or dtype))
+    check_steps(args, steps)
+
+
+@pytest.mark.parametrize("source", DTYPES, ids=str)
+def test_every_cast(source):
+    x = any_bits(5003, source)
+    if source.itemsize == 2:
+        x = torch.cat([torch.arange(2**16).short().view(source), x[:3]])
+    elif source.itemsize > 2:
+        name = str(source).removeprefix("torch.")
+        scaled = torch.randn(2000) * 10.0 ** torch.randint(-9, 6, (2000,))
+        x = torch.cat([x, awkward(name, 0, 1), scaled.to(source)])
+    targets = list(dtypes.DTYPES.values())
+    steps = [Value("cast", (0,), tuple(x.shape), dtype) for dtype in targets]
+    # Casting on makes the machine round in a register, not in the store.
+    steps += [Value("cast", (n + 1,), tuple(x.shape), dtypes.FLOAT64) for n in range(len(targets))]
+    check_steps([x], steps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+def test_nans_that_meet_or_are_only_moved(dtype):
+    def function(a, b):
+        product = a * b
+        moved = -a, a.abs(), a.where(b > 0, b), a.where(b > 0, product)
+        return *moved, -product + b, a * product - b, (a - b) * a, b.copysign(product), -(a * 1.0)
+
+    a, b = (any_bits(4001, dtype) for _ in range(2))
+    exponent = bits(torch.tensor(torch.inf, dtype=dtype))
+    bits(a)[::2] |= exponent
+    bits(b)[::3] |= exponent
+    check(function, a, b)
+
+
+def test_only_long_functions_are_left_to_the_interpreter(monkeypatch):
+    """A change to the C that the translator cannot follow would only make kernels slow."""
+    called = set()
+
+    def interpret(self, variant, *rest, original=arithmetic.Arithmetic._interpret):
+        called.add(variant.op)
+        return original(self, variant, *rest)
+
+    monkeypatch.setattr(arithmetic.Arithmetic, "_interpret", interpret)
+    form = Form(width=16)
+    for variant in ELEMENTWISE_VARIANTS:
+        maths = arithmetic.Arithmetic(arithmetic.Writer(16), form)
+        operand = maths.constant(arithmetic.TYPES[variant.operands.c_type], 1)
+        maths.apply(variant, [operand] * OPS[variant.op].arity, 16)
+        assert variant.name in OPCODES
+    assert called == {"floor_div", "trunc_div", "remainder", "fmod", "pow", "checked_index"}
+
+
+REDUCED = [
+    ((7,), (0,)),
+    ((300_001,), (0,)),
+    ((37, 128), (1,)),
+    ((5, 1531), (1,)),
+    ((70, 20_003), (1,)),
+    ((3, 37), (0,)),
+    ((9001, 19), (0,)),
+    ((1001, 1100), (0,)),
+    ((90, 5, 1133), (0, 2)),
+    ((9, 50, 33), (1,)),
+    ((3, 4, 5, 6, 17), (0, 2, 4)),
+    ((3, 40, 5, 61, 17), (1, 3)),
+]
+
+
+@pytest.mark.parametrize(("shape", "dims"), REDUCED, ids=str)
+def test_every_reduction(shape, dims):
+    kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+    wide = torch.randn(shape, dtype=torch.float64)
+    # Products stay in range near 1, and the signs of zeros show the order of a maximum.
+    signs = wide.sign()
+    samples = {"prod": signs + wide / 1000, "amax": signs * 0, "amin": wide, "sum": wide}
+    args, steps = [], []
+    for name, reduction in REDUCTIONS.items():
+        for held in reduction.identities:
+            x = samples.get(name, wide) if held.dtype.is_floating else (wide * 99).long() | 1
+            steps.append(Value(name, (len(args),), kept, held.dtype, dims))
+            args.append(x.to(torch_dtype(held.dtype)))
+    check_steps(args, steps)
+
+
+def adam(param, grad, mean, square, rate):
+    mean.lerp_(grad, 0.1)
+    square.mul_(0.99).addcmul_(grad, grad, value=0.01)
+    return param.sub_(mean / (square.abs().sqrt() + 1e-3) * rate.pow(1.5))
+
+
+def add_and_norm(x, residual, weight):
+    x.add_(residual)
+    return x * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt().to(x.dtype) * weight
+
+
+def layer_norm_backward(grad, x, weight):
+    _, mean, rstd = aten.native_layer_norm(x, weight.shape, weight, weight, 1e-5)
+    wanted = [True] * 3
+    return aten.native_layer_norm_backward(grad, x, weight.shape, mean, rstd, weight, weight, wanted)
+
+
+def strided_writes(x):
+    return torch.stack([x[:, 1::2].exp(), x[:, :-1:2]], -1), torch.stack([x, -x, x.flip(1)], -1)
+
+
+# The letters name the inputs: a matrix, a transposed one, a row, a column, a number, labels.
+KERNELS = {
+    "Adam in place": (adam, "mmmmn"),
+    "add and norm in place": (add_and_norm, "mmr"),
+    "LayerNorm and its backward": (layer_norm_backward, "mmr"),
+    "softmax": (lambda x: (x.softmax(-1), x.log_softmax(0)), "m"),
+    "cross-entropy": (lambda x, labels: F.cross_entropy(x, labels), "ml"),
+    "variance": (lambda x: (x.var(1), x.std(0), x.var()), "m"),
+    "one-row product": (lambda x, row: F.gelu((x * row).sum(1)), "mr"),
+    "broadcast": (lambda x, row, column: F.silu(x * row + column.exp()), "mrc"),
+    "transposed": (lambda a, b: (a * 2 + b, (a * b).sum(1)), "mt"),
+    "strides": (lambda x: (x[:, 1::2] * x[:, :-1:2], x.flip(1) + x, x[::2, ::3].tanh()), "m"),
+    "strided writes": (strided_writes, "m"),
+    "positions": (lambda x: (x.tril(3), x.argmax(1), x + torch.arange(x.shape[1])), "m"),
+    "lookups": (lambda x, at: (x.t()[at].exp(), x[:, at] * 2, x[:, at.int()].sum(1)), "ml"),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((37, 83), torch.float16), ((530, 1024), torch.float32), ((3, 70_001), torch.bfloat16)],
+    ids=str,
+)
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel(name, shape, dtype):
+    (function, letters), (rows, columns) = KERNELS[name], shape
+    shapes = {"m": shape, "t": shape[::-1], "r": (columns,), "c": (rows, 1), "n": ()}
+    args = [
+        torch.randint(columns, (rows,)) if letter == "l" else torch.randn(shapes[letter]).to(dtype)
+        for letter in letters
+    ]
+    args = [x.t() if letter == "t" else x for letter, x in zip(letters, args, strict=True)]
+    check(function, *[x.abs() if x.dim() == 0 else x for x in args])
+
+
+def test_packed_weights():
+    def function(packed, x):
+        weights = torch.cat([(packed & 15).float(), (packed >> 4).float()], 1)
+        return (weights * x).sum(1), (packed.view(torch.int8).float() * x[:100]).sum(1)
+
+    check(function, any_bits(3700, torch.uint8).view(37, 100), torch.randn(200))
+
+
+@pytest.mark.parametrize("place", [0, 20, 36])
+@pytest.mark.parametrize("wrong", [-50, 40, 2**40])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_index_out_of_range(dim, wrong, place):
+    index = torch.randint(40, (37,))
+    index[place] = wrong
+    error, *_ = check(lambda x, at: x.index_select(dim, at) + 1, torch.randn(40, 40), index)
+    assert "index out of range" in error
+
+
+@pytest.mark.parametrize("place", [None, 0, 36])
+def test_division_by_zero_but_not_by_a_tails_padding(place):
+    divisors = torch.randint(1, 9, (37,))
+    if place is not None:
+        divisors[place] = 0
+    result, *_ = check(lambda a, b: a // b + a % b, torch.randint(-99, 99, (37,)), divisors)
+    assert isinstance(result, torch.Tensor) if place is None else "ZeroDivisionError" in result
+
+
+def test_random_graphs(request):
+    """Unlike those that eager judges, these have numbers that round."""
+    choose = random.Random(request.node.name)
+    for _ in range(300 if request.config.getoption("--all-samples") else 20):
+        steps = [
+            (choose.choice(list(STEPS)), *(choose.randrange(10) for _ in range(3)))
+            for _ in range(choose.randint(3, 12))
+        ]
+
+        def function(*values, steps=steps):
+            values = list(values)
+            for name, first, second, n in steps:
+                x, y = values[-1 - first % 4 % len(values)], values[-1 - second % len(values)]
+                values.append(STEPS[name](x, y, n) if x.numel() < 50_000 else x[:1])
+            return [value * 1 for value in values[3::3]] + [values[-1] * 1]
+
+        sizes = choose.choices([2, 3, 6, 17, 32, 67], k=3)
+        kinds = [torch.float32, torch.float32, torch.bfloat16, torch.half, torch.double, torch.long]
+        a, b, c = (
+            (torch.randn(shape) * 2).to(choose.choice(kinds))
+            for shape in (sizes, sizes[1:], sizes[::-1])
+        )
+        check(function, a, b, c.permute(2, 1, 0))

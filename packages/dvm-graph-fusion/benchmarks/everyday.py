@@ -72,9 +72,8 @@ class Bench:
             self._prepare_optimizers()
         else:
             self._prepare_function(FUNCTIONS[self.case])
-        if self.device == "cuda":
-            for way in {"dvm", "fuse"} & self.calls.keys():
-                settle(self.calls[way], self.device)
+        for way in {"dvm", "fuse"} & self.calls.keys():
+            settle(self.calls[way], self.device)
         return True
 
     def _prepare_function(self, function: Callable[..., Tensor]) -> None:

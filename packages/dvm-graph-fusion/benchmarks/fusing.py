@@ -33,9 +33,9 @@ def padding_mask(ids: torch.Tensor) -> torch.Tensor:
 
 def settle(call: Callable[[], Any], device: str, calls: int = 8) -> None:
     """Runs something until its specialized builds are in use, and in its CUDA graphs."""
+    heat(call, device, calls)
     if device == "cuda":
-        heat(call, calls)
-        heat(call, calls)  # A capture may start further builds.
+        heat(call, device, calls)  # A capture may start further builds.
         for _ in range(calls):
             call()
 

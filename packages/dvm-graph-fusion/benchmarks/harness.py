@@ -65,10 +65,17 @@ def contenders(device: str) -> tuple[str, ...]:
     return "inductor", "dvm", *[INTERPRETER] * (device == "cuda")
 
 
-def heat(call: Callable[[], Any], calls: int = 8) -> None:
+def heat(call: Callable[[], Any], device: str, calls: int = 8) -> None:
     """Runs something until its kernels are hot and their specialized builds are in use."""
     from dvm_graph_fusion._targets import target_for
+    from dvm_graph_fusion._targets.cpu.builds import cpu_builds
 
+    if device == "cpu":
+        # Small kernels would otherwise take up to 4,096 calls. The first call may be a recording.
+        with cpu_builds().at_once():
+            for _ in range(max(1, min(calls, 3))):
+                call()
+        return
     for _ in range(calls):
         call()
     builds = target_for(torch.device("cuda", torch.cuda.current_device())).machines.builds

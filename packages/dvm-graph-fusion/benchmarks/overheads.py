@@ -98,7 +98,8 @@ class Bench:
         calls = {}
         for backend in ("dvm", "inductor"):
             run = torch.compile(momentum, backend=backend)
-            heat(calls.setdefault(backend, functools.partial(run, *copy.deepcopy(start))))
+            calls[backend] = functools.partial(run, *copy.deepcopy(start))
+            heat(calls[backend], self.device)
             run(*(actual := copy.deepcopy(start)))
             check(f"an update with {backend}", actual, expected, self.device)
         times = interleaved(

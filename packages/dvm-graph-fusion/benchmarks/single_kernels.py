@@ -61,8 +61,7 @@ class Bench:
             for backend in ("eager", *contenders(self.device))
         }
         expected = function(*inputs())
-        if self.device == "cuda":
-            heat(functools.partial(runs["dvm"], *inputs()))
+        heat(functools.partial(runs["dvm"], *inputs()), self.device)
         for backend in contenders(self.device):
             check(f"{name} with {backend}", runs[backend](*inputs()), expected, self.device)
         self.compiled[name, size] = runs

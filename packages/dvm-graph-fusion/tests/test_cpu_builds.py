@@ -224,7 +224,9 @@ def add_and_norm(x, residual, weight):
 def layer_norm_backward(grad, x, weight):
     _, mean, rstd = aten.native_layer_norm(x, weight.shape, weight, weight, 1e-5)
     wanted = [True] * 3
-    return aten.native_layer_norm_backward(grad, x, weight.shape, mean, rstd, weight, weight, wanted)
+    return aten.native_layer_norm_backward(
+        grad, x, weight.shape, mean, rstd, weight, weight, wanted
+    )
 
 
 def strided_writes(x):

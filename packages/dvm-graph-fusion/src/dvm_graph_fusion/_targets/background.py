@@ -39,7 +39,7 @@ class Background:
         return future
 
     def close(self) -> None:
-        """A job that has started is waited for, since its compiler must not be unloaded under it."""
+        """A job that has started is waited for: its compiler must not be unloaded under it."""
         with self._lock:
             self._is_closed = True
             while self._queue:

@@ -30,8 +30,8 @@ class CpuBuilds:
         # A fork waits for the build in progress: the child would inherit its locks, taken.
         self._building = threading.RLock()
         os.register_at_fork(
-            before=self._building.acquire,
-            after_in_parent=self._building.release,
+            before=lambda: self._building.acquire(),
+            after_in_parent=lambda: self._building.release(),
             after_in_child=self._forget_parent,
         )
 
@@ -74,12 +74,12 @@ class CpuBuilds:
         except Exception as error:
             _report(
                 f"interprets hot CPU kernels, because llvmlite cannot be used ({error}). "
-                "To speed them up: pip install llvmlite"
+                "To speed them up: pip install 'llvmlite>=0.44'"
             )
             return None
 
     def _forget_parent(self) -> None:
-        self._building._at_fork_reinit()
+        self._building = threading.RLock()
         self.builds = {form: build for form, build in self.builds.items() if build.done()}
 
 

@@ -141,21 +141,21 @@ void apply_op(int opcode, int lanes, void* result, const void* as, const void* b
     for (int n = 0; n < lanes;) n += function(out + n, a + n, b + n, c + n);
   };
   switch (opcode) {
-#define X(OPCODE, arity, T, Out, expression, is_long)                                \
-  case OPCODE:                                                                       \
-    return each((T*)result, (const T*)as, [](T* out, auto* x, auto* y, auto* z) {    \
-      const Vector<T> a = get(x), b = get(y), c = get(z);                            \
-      put(out, result_of<OPCODE, Vector<T>>(expression));                            \
-      return sizeof a / sizeof(T);                                                   \
+#define X(OPCODE, arity, T, Out, expression, is_long)                             \
+  case OPCODE:                                                                    \
+    return each((T*)result, (const T*)as, [](T* out, auto* x, auto* y, auto* z) { \
+      const Vector<T> a = get(x), b = get(y), c = get(z);                         \
+      put(out, result_of<OPCODE, Vector<T>>(expression));                         \
+      return sizeof a / sizeof(T);                                                \
     });
     DVM_VECTOR_OPS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression, is_long)                                  \
-  case OPCODE:                                                                          \
-    return each((Out*)result, (const In*)as, [](Out* out, auto* x, auto* y, auto* z) {  \
-      const In a = *x, b = *y, c = *z;                                                  \
-      *out = result_of<OPCODE, Out>(expression);                                        \
-      return 1;                                                                         \
+#define X(OPCODE, arity, In, Out, expression, is_long)                                 \
+  case OPCODE:                                                                         \
+    return each((Out*)result, (const In*)as, [](Out* out, auto* x, auto* y, auto* z) { \
+      const In a = *x, b = *y, c = *z;                                                 \
+      *out = result_of<OPCODE, Out>(expression);                                       \
+      return 1;                                                                        \
     });
     DVM_SCALAR_OPS(X)
 #undef X

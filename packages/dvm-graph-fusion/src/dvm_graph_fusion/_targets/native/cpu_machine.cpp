@@ -137,16 +137,18 @@ class Machine {
   case FINISH: finish<T>(*in, [](auto a, auto b) { return combine; }); break;
           DVM_REDUCTIONS(X)
 #undef X
-#define X(OPCODE, arity, T, Out, expression, is_long)                                       \
-  case OPCODE:                                                                              \
-    in += map_vectors<arity, T, is_long>(                                                   \
-        in, [](Vector<T> a, Vector<T> b, Vector<T> c) { return result_of<OPCODE, Vector<T>>(expression); }); \
+#define X(OPCODE, arity, T, Out, expression, is_long)                                    \
+  case OPCODE:                                                                           \
+    in += map_vectors<arity, T, is_long>(in, [](Vector<T> a, Vector<T> b, Vector<T> c) { \
+      return result_of<OPCODE, Vector<T>>(expression);                                   \
+    });                                                                                  \
     break;
           DVM_VECTOR_OPS(X)
 #undef X
-#define X(OPCODE, arity, In, Out, expression, is_long)                                             \
-  case OPCODE:                                                                                     \
-    map_scalars<arity, In, Out, is_long>(*in, [](In a, In b, In c) { return result_of<OPCODE, Out>(expression); }); \
+#define X(OPCODE, arity, In, Out, expression, is_long)                             \
+  case OPCODE:                                                                     \
+    map_scalars<arity, In, Out, is_long>(                                          \
+        *in, [](In a, In b, In c) { return result_of<OPCODE, Out>(expression); }); \
     break;
           DVM_SCALAR_OPS(X)
 #undef X
@@ -510,7 +512,8 @@ class Machine {
 #include "cpu_blocks.h"
 
 Fault run(const Kernel& kernel, CpuBuild build, Int first_tile, Int end_tile) {
-  if (build.function && !flushes_subnormals()) return run_build(kernel, build, first_tile, end_tile);
+  if (build.function && !flushes_subnormals())
+    return run_build(kernel, build, first_tile, end_tile);
   Machine machine(kernel);
   if (!machine.has_memory()) return FAULT_MEMORY;
   fault = FAULT_NONE;
@@ -521,6 +524,8 @@ Fault run(const Kernel& kernel, CpuBuild build, Int first_tile, Int end_tile) {
 }  // namespace
 
 #define DVM_TEXT(name) #name
-#define DVM_DEFINE(name) const CpuMachine name##_machine = {DVM_TEXT(name), WIDTH, link_math, run, form_of, linked_function, apply_op}
+#define DVM_DEFINE(name)                                                              \
+  const CpuMachine name##_machine = {DVM_TEXT(name), WIDTH,           link_math, run, \
+                                     form_of,        linked_function, apply_op}
 #define DVM_EXPAND(name) DVM_DEFINE(name)
 DVM_EXPAND(DVM_MACHINE);

@@ -61,8 +61,8 @@ void link_math(void* libtorch, void* libmvec) {
 }
 
 void* linked_function(const std::string& wanted, Type type) {
-#define X(name, accuracy)                                                       \
-  if (wanted == "v_" #name)                                                     \
+#define X(name, accuracy)                                                        \
+  if (wanted == "v_" #name)                                                      \
     return type == TYPE_FLOAT32 ? reinterpret_cast<void*>(v_linked_##name<Real>) \
                                 : reinterpret_cast<void*>(v_linked_##name<Doubles>);
   DVM_UNARY_MATH(X)

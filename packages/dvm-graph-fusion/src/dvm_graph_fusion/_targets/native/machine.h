@@ -57,7 +57,8 @@ struct CpuMachine {
   bool (*form_of)(const Kernel& kernel, CpuForm& form);
   // For builds to call: a vector math function, or null; and any op, on the first lanes of vectors.
   void* (*linked_function)(const std::string& name, Type type);
-  void (*apply_op)(int opcode, int lanes, void* result, const void* a, const void* b, const void* c);
+  void (*apply_op)(int opcode, int lanes, void* result, const void* a, const void* b,
+                   const void* c);
 };
 
 extern const CpuMachine portable_machine, avx2_machine, avx512_machine;

@@ -125,9 +125,7 @@ class Arithmetic(Operators):
         if call.text in ("wrap", "v_round"):
             dtype = DTYPES[call.types[0].removeprefix("KIND_").lower()]
             return self.widen(dtype, self._narrow(dtype, first, may_use_processor=True))
-        given = [
-            self.number(text) if text.isdigit() else _type(text, scope) for text in call.types
-        ]
+        given = [self.number(text) if text.isdigit() else _type(text, scope) for text in call.types]
         if call.text not in ("Lane", "bit_cast", "from_word"):
             return self._inline(call.text, given, arguments)
         type = _type(call.types[0], scope)
@@ -155,7 +153,7 @@ class Arithmetic(Operators):
                 scope.setdefault(type, argument.type)
             scope[parameter] = self.convert(argument, _type(type, scope))
 
-        early_returns = []
+        early_returns: list[tuple[Typed, ...]] = []
         for statement in c_syntax.statements(definition.body):
             *condition, value = [self._evaluate(part, scope) for part in statement.parts]
             if statement.kind == "assign":

@@ -125,7 +125,7 @@ class Body:
         if node.action == "load":
             return self.memory.load(node.subject, point.starts, point.lanes)
         operands = [self.value(point, arg) for arg in node.args]
-        count = point.lanes.count if Along.LANES in node.along else 1
+        count = point.lanes.size if Along.LANES in node.along else 1
         return self.arithmetic.apply(node.subject, operands, count)
 
 

@@ -29,7 +29,9 @@ class Columns:
     def write(self) -> None:
         body, memory = self.body, self.memory
         body.sweep(0, body.lane_count, self._start)
-        self.writer.loop(memory.of_block("first_round"), memory.of_block("end_round"), 1, self._round)
+        self.writer.loop(
+            memory.of_block("first_round"), memory.of_block("end_round"), 1, self._round
+        )
         body.sweep(0, body.lane_count, self._finish)
 
     def _start(self, lanes: Lanes) -> None:
@@ -61,7 +63,9 @@ class Columns:
 
         writer.loop(first, end, body.form.run, run)
 
-    def _rows(self, starts: Starts, start: Integer, stop: Integer, row: Integer, count: int) -> None:
+    def _rows(
+        self, starts: Starts, start: Integer, stop: Integer, row: Integer, count: int
+    ) -> None:
         """Some rows of the run from ``start`` to ``stop``."""
         body, writer = self.body, self.writer
         points: list[Point] = []

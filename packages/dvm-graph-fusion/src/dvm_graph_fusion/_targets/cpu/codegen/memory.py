@@ -15,7 +15,7 @@ class Lanes(NamedTuple):
     """A vector's place in its row."""
 
     first: Integer
-    count: Integer
+    size: Integer
     mask: Value | None = None
     """In a tail, the lanes that exist."""
 
@@ -89,7 +89,7 @@ class Memory:
         writer, stride = self.writer, self.operands[operand].lane_stride
         stored = self.arithmetic.narrow(self._kind(operand), value)
         element = element_of(stored.type)
-        if lanes.count == 1:
+        if lanes.size == 1:
             writer.store(writer.lane(stored, 0), writer.pointer(element, starts[operand]))
         elif stride in (0, ANY_STRIDE):
             places = self._places(element, starts[operand], self._offsets(operand, lanes, "i64"))
@@ -129,16 +129,22 @@ class Memory:
             return self._gather(self._places(element, start, offsets), lanes)
         if index:
             offset = self._looked_up_once(operand, starts)
-            start = writer.integer("add", start, writer.integer("mul", offset, self.item_size(operand)))
+            start = writer.integer(
+                "add", start, writer.integer("mul", offset, self.item_size(operand))
+            )
         if stride == 0:
             return writer.splat(writer.load(element, writer.pointer(element, start)))
         if stride == ANY_STRIDE:
-            return self._gather(self._places(element, start, self._offsets(operand, lanes, "i64")), lanes)
+            return self._gather(
+                self._places(element, start, self._offsets(operand, lanes, "i64")), lanes
+            )
 
         place, order, mask = self._span(element, start, stride, lanes)
         if stride == 2 and not lanes.mask:
             # The second vector starts an element early, so that it ends with the last lane.
-            second = writer.emit(place.type, f"getelementptr {element}, {place}, i64 {writer.width - 1}")
+            second = writer.emit(
+                place.type, f"getelementptr {element}, {place}, i64 {writer.width - 1}"
+            )
             picked = [2 * n + (2 * n >= writer.width) for n in range(writer.width)]
             return writer.shuffle(writer.load(type, place), picked, writer.load(type, second))
         span = f"<{len(order)} x {element}>"
@@ -161,7 +167,11 @@ class Memory:
             return writer.pointer(element, start, first), list(numbers), lanes.mask
         if stride == -1:
             place = writer.pointer(element, start, writer.integer("sub", first, writer.width - 1))
-            return place, list(numbers[::-1]), lanes.mask and writer.shuffle(lanes.mask, numbers[::-1])
+            return (
+                place,
+                list(numbers[::-1]),
+                lanes.mask and writer.shuffle(lanes.mask, numbers[::-1]),
+            )
         # In the mask, the lane after the last is one that is off.
         used = [n for lane in numbers for n in (lane, writer.width)]
         mask = writer.shuffle(self._mask(lanes), used, writer.constant("i1", 0))

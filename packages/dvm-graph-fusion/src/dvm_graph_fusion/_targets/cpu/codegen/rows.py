@@ -63,7 +63,9 @@ class _RowPass:
         (first, end), segments = self._rounds(), body.memory.of_kernel("segments")
 
         def reduced_row(number: Integer, totals: Totals) -> Totals:
-            point = row.inner(body.along_reduced_axes(row.starts, body.form.kernel.row_rank, number))
+            point = row.inner(
+                body.along_reduced_axes(row.starts, body.form.kernel.row_rank, number)
+            )
             body.hoist(point, self.work.roots, Along.ROWS | Along.REDUCED)
             before = integer("mul", number, segments)
             start = writer.most(integer("sub", first, before), 0)
@@ -102,7 +104,9 @@ class _RowPass:
             return []
         form, before = self.body.form, self._each(totals)
         pairs = zip(self.folds, before, strict=True)
-        running = [value for fold, old in pairs for value in (old if fold.is_in_runs else fold.start)]
+        running = [
+            value for fold, old in pairs for value in (old if fold.is_in_runs else fold.start)
+        ]
         length = form.run * form.chains * form.width
         running = self._pieces(start, stop, length, lambda *run: self._run(row, *run), running)
         return [
@@ -113,7 +117,8 @@ class _RowPass:
 
     def _run(self, row: Point, start: Integer, stop: Integer, totals: Totals) -> Totals:
         body, writer, width, chains = self.body, self.writer, self.body.width, self.body.form.chains
-        before, parts, firsts = self._each(totals), [], []
+        before, firsts = self._each(totals), []
+        parts: list[Value] = []
         for fold, old in zip(self.folds, before, strict=True):
             firsts.append(len(parts))
             parts += [fold.identity] * chains if fold.is_in_runs else old

@@ -1,7 +1,7 @@
 """Writes one function in LLVM's assembly language.
 
 No optimizer runs over it, so values are in SSA form from the start. Its pointers are typed, as
-every LLVM from 14 on reads those.
+both LLVM 15 and later ones read those.
 """
 
 import struct
@@ -193,7 +193,9 @@ def mangled(vector: str) -> str:
     """A vector type, as it is in the name of an intrinsic."""
     lanes, _, element = vector[1:-1].partition(" x ")
     name = element.removesuffix("*")
-    return f"v{lanes}{'p0' * (name != element)}{ {'float': 'f32', 'double': 'f64'}.get(name, name) }"
+    return (
+        f"v{lanes}{'p0' * (name != element)}{ {'float': 'f32', 'double': 'f64'}.get(name, name) }"
+    )
 
 
 def _literal(element: str, number: float) -> str:

@@ -1,6 +1,5 @@
 """A large 16-bit product on a GPU gets rows of whole vectors."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

@@ -12,7 +12,7 @@ from test_op_table import SPECIAL, inputs, table_cases
 from test_random_graphs import STEPS
 from torch.utils._pytree import tree_leaves
 
-from dvm_graph_fusion._compiler.bytecode import ELEMENTWISE_VARIANTS, OPCODES
+from dvm_graph_fusion._compiler.bytecode import ELEMENTWISE_VARIANTS
 from dvm_graph_fusion._ir import dtypes
 from dvm_graph_fusion._ir.ops import OPS, REDUCTIONS
 from dvm_graph_fusion._ir.program import Output, Program, Value
@@ -169,13 +169,15 @@ def test_only_long_functions_are_left_to_the_interpreter(monkeypatch):
         return original(self, variant, *rest)
 
     monkeypatch.setattr(arithmetic.Arithmetic, "_interpret", interpret)
-    form = Form(width=16)
+    check(lambda x: x + 1, torch.randn(3))
+    form = Form.from_buffer_copy(*builds.cpu_builds().builds)
     for variant in ELEMENTWISE_VARIANTS:
-        maths = arithmetic.Arithmetic(arithmetic.Writer(16), form)
+        maths = arithmetic.Arithmetic(arithmetic.Writer(form.width), form)
         operand = maths.constant(arithmetic.TYPES[variant.operands.c_type], 1)
-        maths.apply(variant, [operand] * OPS[variant.op].arity, 16)
-        assert variant.name in OPCODES
-    assert called == {"floor_div", "trunc_div", "remainder", "fmod", "pow", "checked_index"}
+        maths.apply(variant, [operand] * OPS[variant.op].arity, form.width)
+    roundings = {"floor", "ceil", "trunc", "round"} if form.is_plain_sse else set()
+    divisions = {"floor_div", "trunc_div", "remainder", "fmod"}
+    assert called == {*divisions, "pow", "checked_index", *roundings}
 
 
 REDUCED = [
@@ -243,7 +245,8 @@ KERNELS = {
     "variance": (lambda x: (x.var(1), x.std(0), x.var()), "m"),
     "one-row product": (lambda x, row: F.gelu((x * row).sum(1)), "mr"),
     "broadcast": (lambda x, row, column: F.silu(x * row + column.exp()), "mrc"),
-    "transposed": (lambda a, b: (a * 2 + b, (a * b).sum(1)), "mt"),
+    "transposed": (lambda a, b, c: (a * 2 + b * c, b.double().t().contiguous() + 1), "mtc"),
+    "transposed norm": (lambda a, b: (a + b).softmax(1), "mt"),
     "strides": (lambda x: (x[:, 1::2] * x[:, :-1:2], x.flip(1) + x, x[::2, ::3].tanh()), "m"),
     "strided writes": (strided_writes, "m"),
     "positions": (lambda x: (x.tril(3), x.argmax(1), x + torch.arange(x.shape[1])), "m"),

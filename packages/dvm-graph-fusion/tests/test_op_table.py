@@ -12,6 +12,7 @@ from dvm_graph_fusion._ir.ops import OPS, REDUCTIONS
 from dvm_graph_fusion._ir.program import Output, Program, Value
 from dvm_graph_fusion._ir.reference import interpret, torch_dtype
 from dvm_graph_fusion._runtime.region import Region
+from dvm_graph_fusion._targets.extension import CPU_MACHINES
 
 
 def special_integers(dtype):
@@ -143,3 +144,15 @@ def test_reduction(machine, name, dtype, shape, dims):
     (value,) = inputs([x])
     actual, expected = run_both([value, Value(name, (0,), kept, value.dtype, dims)], [x])
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("machine", CPU_MACHINES, indirect=True)
+def test_the_cpus_own_exp_is_right_to_about_the_last_place(machine):
+    x = torch.cat([torch.linspace(-190, 90, 1_000_003), torch.randn(100_000) * 1e-3])
+    (value,) = inputs([x])
+    actual, _ = run_both([value, Value("exp", (0,), value.shape, FLOAT32)], [x])
+    exact = x.double().exp()
+    rounded, is_finite = exact.float(), exact.float().isfinite()
+    last_place = rounded.nextafter(torch.tensor(math.inf)) - rounded
+    assert torch.equal(actual.isfinite(), is_finite)
+    assert ((actual - exact).abs() / last_place)[is_finite].max() < 1.3

@@ -183,7 +183,8 @@ def _casts() -> Iterator[Op]:
     """Each leaves a register with a value that the dtype can hold."""
     for dtype in DTYPES.values():
         if dtype.is_reduced:
-            yield Op(f"round_{dtype}", 1, f"v_round<KIND_{dtype.name.upper()}>(a)", doubles=None)
+            call, is_only_moved = f"v_round<KIND_{dtype.name.upper()}>(a)", not dtype.has_arithmetic
+            yield Op(f"round_{dtype}", 1, call, doubles=None, keeps_nans=is_only_moved)
     yield Op("to_float32", 1, None, "float(a)", result=FLOAT32, doubles="float(a)")
     exact = functools.partial(Op, keeps_nans=True)
     yield exact("to_float64", 1, "double(a)", "double(a)", result=FLOAT64, doubles=None)

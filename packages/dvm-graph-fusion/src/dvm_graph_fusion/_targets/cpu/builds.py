@@ -23,7 +23,8 @@ SUBJECT = "specialized CPU kernel"
 
 class CpuBuilds:
     def __init__(self) -> None:
-        self.builds: dict[bytes, Future[None]] = {}
+        self.builds: dict[bytes, Future[None] | None] = {}
+        """By form; None once it is made, or has failed."""
         self._numbers = itertools.count()
         # llvmlite lets in one thread at a time.
         self._background = Background(threads=1)
@@ -42,7 +43,8 @@ class CpuBuilds:
         if len(self.builds) >= MAX_BUILDS:
             LEDGER.declined(SUBJECT, f"a process makes at most {MAX_BUILDS}")
         else:
-            self.builds[form] = self._background.submit(functools.partial(self._build, form))
+            future = self._background.submit(functools.partial(self._build, form))
+            self.builds.setdefault(form, future)
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
@@ -55,17 +57,18 @@ class CpuBuilds:
             self.wait()
 
     def wait(self) -> None:
-        concurrent.futures.wait([one for one in list(self.builds.values()) if not one.cancelled()])
+        started = [one for one in list(self.builds.values()) if one and not one.cancelled()]
+        concurrent.futures.wait(started)
 
     def _build(self, form: bytes) -> None:
         with self._building:
-            if self._llvm is None:
-                return
             try:
-                source = source_for(Form.from_buffer_copy(form), f"dvm_{next(self._numbers)}")
-                native().install_cpu_build(form, self._llvm.compile(source), source.slots)
+                if self._llvm:
+                    source = source_for(Form.from_buffer_copy(form), f"dvm_{next(self._numbers)}")
+                    native().install_cpu_build(form, self._llvm.compile(source), source.slots)
             except Exception as error:
                 _report(f"failed to build a hot kernel, which stays interpreted: {error!r}")
+            self.builds[form] = None
 
     @functools.cached_property
     def _llvm(self) -> Llvm | None:
@@ -80,7 +83,7 @@ class CpuBuilds:
 
     def _forget_parent(self) -> None:
         self._building = threading.RLock()
-        self.builds = {form: build for form, build in self.builds.items() if build.done()}
+        self.builds = {form: None for form, waiting in self.builds.items() if not waiting}
 
 
 def _report(problem: str) -> None:

@@ -2,6 +2,9 @@
 // Included like cpu_vector.h.
 #pragma once
 
+// In a row of up to so many lanes, loops of unknown length would cost as much as the work.
+constexpr Int SHORT_ROW = 128;
+
 // LLVM assumes that subnormals are kept, so where they are not its code could give other bits.
 bool flushes_subnormals() {
   volatile float smallest = 0x1p-149f;
@@ -14,16 +17,15 @@ bool has_loop(const Kernel& k) {
   return false;
 }
 
-// A bit for each load that is transposed into a slot first. The build sees rows of float32.
+// A bit for each load that is contiguous across the rows. The build transposes it into slots.
 unsigned transposed_loads(const Kernel& k) {
-  if (k.tile_rows < WIDTH || k.tile_lanes < WIDTH || has_loop(k)) return 0;
+  if (k.sizes[0] < WIDTH || has_loop(k)) return 0;
   unsigned found = 0;
   for (int n = 0; n < k.instruction_count; ++n) {
     if (k.code[n].opcode != OP_LOAD) continue;
     const Operand& operand = k.operands[k.code[n].b];
-    if (operand.kind == KIND_POSITION || operand.index || operand.strides[0] != 1) continue;
-    if (type_of(operand.kind) == TYPE_FLOAT32 && item_size(operand.kind) > 1 &&
-        operand.lane_stride != 0 && operand.lane_stride != 1)
+    if (operand.kind != KIND_POSITION && !operand.index && operand.strides[0] == 1 &&
+        std::abs(operand.lane_stride) > 1)
       found |= 1u << k.code[n].b;
   }
   return found;
@@ -39,23 +41,25 @@ bool form_of(const Kernel& k, CpuForm& form) {
   form.width = WIDTH, form.run = RUN, form.chains = CHAINS;
   form.has_odd_vectors = k.mode == MODE_ROW && is_ragged(CHAINS * WIDTH);
   form.has_tail = is_ragged(WIDTH);
+  form.has_short_rounds = k.mode == MODE_ROW && k.tile_lanes <= RUN * CHAINS * WIDTH;
   form.has_long_sums = k.mode != MODE_ELEMENTWISE && has_long_sums(k);
+  form.transposed = transposed_loads(k);
   form.prefetches = is_worth_prefetching(k);
 
   Kernel& kept = form.kernel;
   kept.mode = k.mode;
+  if (k.segments == 1 && k.lanes <= SHORT_ROW && !form.has_tail) kept.lanes = k.lanes;
   if (k.rank > k.row_rank) kept.row_rank = k.row_rank, kept.rank = k.rank;
   kept.operand_count = k.operand_count, kept.instruction_count = k.instruction_count;
   std::memcpy(kept.code, k.code, k.instruction_count * sizeof(Instruction));
   std::memcpy(kept.constant_types, k.constant_types, k.constant_count);
-  const unsigned transposed = transposed_loads(k);
   for (int n = 0; n < k.operand_count; ++n) {
     const Operand& operand = k.operands[n];
     Operand& outline = kept.operands[n];
     const Int stride = operand.lane_stride;
     outline.kind = operand.kind, outline.index = operand.index;
     outline.lane_stride = -1 <= stride && stride <= 2 ? stride : 3;
-    if (transposed >> n & 1) outline.kind = KIND_FLOAT32, outline.lane_stride = 1;
+    if (form.transposed >> n & 1) outline.lane_stride = 1;
     outline.strides[0] = k.mode != MODE_COLUMN && operand.strides[0];
     for (int axis = k.row_rank; axis < k.rank; ++axis)
       outline.strides[axis] = operand.strides[axis] != 0;
@@ -72,13 +76,11 @@ Int seek_block(const Kernel& k, Int tile, Int most, CpuBlock& block) {
     position[0] = take(tile, k.sizes[0]);
   } else {
     const Int bands = (k.sizes[0] - 1) / k.tile_rows + 1, band = take(tile, bands);
-    // Square tiles are so for the sake of the cache.
-    if (k.splits == 1 && (segments == 1 || k.tile_rows == 1)) {
-      across = least(most, segments - segment);
-      if (across == segments) down = least(most / segments, bands - band);
-    }
+    across = least(most, segments - segment);
+    if (across == segments) down = least(most / segments, bands - band);
     position[0] = band * k.tile_rows;
-    block.rows = least(down * k.tile_rows, k.sizes[0] - position[0]);
+    block.rows_left = k.sizes[0] - position[0];
+    block.rows = least(down * k.tile_rows, block.rows_left);
   }
   for (int axis = 1; axis < k.row_rank; ++axis) position[axis] = take(tile, k.sizes[axis]);
   block.lanes = k.mode == MODE_ROW ? k.lanes : least(across * k.tile_lanes, k.lanes - first_lane);
@@ -95,41 +97,18 @@ Int seek_block(const Kernel& k, Int tile, Int most, CpuBlock& block) {
   return across * down;
 }
 
-void transpose_into(const Operand& operand, Int& start, const CpuBlock& block, Grid<float> to) {
-  with_dtype(operand.kind, [&](auto dtype) {
-    using Dtype = decltype(dtype);
-    if constexpr (std::is_same_v<typename Dtype::Held, float>) {
-      const auto* from = reinterpret_cast<const typename Dtype::Stored*>(start);
-      gather<Dtype>({from, 1, operand.lane_stride}, to, block.rows, block.lanes);
-    }
-  });
-  start = Int(to.data);
-}
-
 Fault run_build(const Kernel& k, CpuBuild build, Int first_tile, Int end_tile) {
-  const unsigned transposed = transposed_loads(k);
-  const Int pitch = (k.tile_lanes + 15) / 16 * 16, square = pitch * k.tile_rows;
   CpuBlock block;
-  block.slot_bytes = sizeof(Int) * pitch + 13 * LINE;
-  const Int slots_bytes = build.slots * block.slot_bytes;
-  char* memory =
-      scratch.reserve(LINE + slots_bytes + __builtin_popcount(transposed) * square * sizeof(float));
-  if (!memory) return FAULT_MEMORY;
-  block.slots = Int(memory);
-
-  Kernel with_squares;
-  if (transposed) with_squares = k;
+  block.slot_bytes = sizeof(Int) * ((k.tile_lanes + 15) / 16 * 16) + 13 * LINE;
+  block.slots = Int(scratch.reserve(LINE + build.slots * block.slot_bytes));
+  if (!block.slots) return FAULT_MEMORY;
+  // Square tiles are so for the sake of the cache, unless the build has its own.
+  const bool joins_tiles = k.splits == 1 && (k.mode == MODE_ROW || k.segments == 1 ||
+                                             k.tile_rows == 1 || transposed_loads(k));
   fault = FAULT_NONE;
   for (Int tile = first_tile; tile < end_tile;) {
-    tile += seek_block(k, tile, transposed ? 1 : end_tile - tile, block);
-    float* next_square = reinterpret_cast<float*>(memory + slots_bytes);
-    for (int n = 0; transposed >> n; ++n) {
-      if (!(transposed >> n & 1)) continue;
-      transpose_into(k.operands[n], block.starts[n], block, {next_square, pitch, 1});
-      with_squares.operands[n].strides[0] = pitch;
-      next_square += square;
-    }
-    if (build.function(transposed ? &with_squares : &k, &block)) note(FAULT_LOOKUP);
+    tile += seek_block(k, tile, joins_tiles ? end_tile - tile : 1, block);
+    if (build.function(&k, &block)) note(FAULT_LOOKUP);
   }
   return fault;
 }

@@ -38,12 +38,11 @@ std::shared_ptr<FormState> state_of(std::string form) {
   return state;
 }
 
-const CpuMachine& machine_of_width(int width) {
-#ifdef __x86_64__
-  if (width == avx512_machine.width) return avx512_machine;
-  if (width == avx2_machine.width) return avx2_machine;
-#endif
-  return portable_machine;
+std::shared_ptr<FormState> state_for(const CpuMachine& machine, const Kernel& kernel) {
+  CpuForm form;
+  if (!machine.form_of(kernel, form)) return nullptr;
+  form.machine = Int(&machine);
+  return state_of({reinterpret_cast<char*>(&form), sizeof form});
 }
 
 }  // namespace
@@ -51,12 +50,7 @@ const CpuMachine& machine_of_width(int width) {
 CpuBuild CpuBuildFinder::find(const CpuMachine& machine, const Kernel& kernel,
                               PyObject* specialize) {
   if (specialize == Py_None) return {};
-  if (known_machine != &machine) {
-    CpuForm form;
-    state = machine.form_of(kernel, form) ? state_of({reinterpret_cast<char*>(&form), sizeof form})
-                                          : nullptr;
-    known_machine = &machine;
-  }
+  if (std::exchange(known_machine, &machine) != &machine) state = state_for(machine, kernel);
   if (!state) return {};
   if (state->build.function) return ++built_launches, state->build;
 
@@ -96,10 +90,11 @@ PyObject* count_built_launches(PyObject*, PyObject*) { return PyLong_FromLongLon
 
 PyObject* cpu_function(PyObject*, PyObject* args) {
   return guarded([&] {
-    int width, type;
+    Int address;
+    int type;
     const char* name;
-    if (!PyArg_ParseTuple(args, "isi", &width, &name, &type)) throw PythonError{};
-    const CpuMachine& machine = machine_of_width(width);
+    if (!PyArg_ParseTuple(args, "Lsi", &address, &name, &type)) throw PythonError{};
+    const CpuMachine& machine = *reinterpret_cast<const CpuMachine*>(address);
     if (name == std::string("apply_op"))
       return PyLong_FromVoidPtr(reinterpret_cast<void*>(machine.apply_op));
     return PyLong_FromVoidPtr(machine.linked_function(name, Type(type)));

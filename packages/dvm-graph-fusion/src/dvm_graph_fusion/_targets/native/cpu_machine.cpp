@@ -524,8 +524,8 @@ Fault run(const Kernel& kernel, CpuBuild build, Int first_tile, Int end_tile) {
 }  // namespace
 
 #define DVM_TEXT(name) #name
-#define DVM_DEFINE(name)                                                              \
-  const CpuMachine name##_machine = {DVM_TEXT(name), WIDTH,           link_math, run, \
+#define DVM_DEFINE(name)                                                   \
+  const CpuMachine name##_machine = {DVM_TEXT(name), link_math,       run, \
                                      form_of,        linked_function, apply_op}
 #define DVM_EXPAND(name) DVM_DEFINE(name)
 DVM_EXPAND(DVM_MACHINE);

@@ -49,7 +49,10 @@ void link_math(void* libtorch, void* libmvec) {
   DVM_UNARY_MATH(X)
   DVM_BINARY_MATH(X)
 #undef X
-  // glibc's are three to five times as fast. Its exp is not: it leaves SIMD for masked scores.
+  // These take half the time. They are what Inductor calls.
+  link_function(v_linked_sin<Real>, libtorch, "Sleef_sinf%d_u35", WIDTH);
+  link_function(v_linked_cos<Real>, libtorch, "Sleef_cosf%d_u35", WIDTH);
+  // glibc's are three to five times as fast.
 #define X(name) link_function(v_linked_##name<Real>, libmvec, MVEC_NAME, #name);
   X(tanh)
   X(erf)
@@ -69,6 +72,43 @@ void* linked_function(const std::string& wanted, Type type) {
   DVM_BINARY_MATH(X)
 #undef X
   return nullptr;
+}
+
+// It rounds once, except on an x86 processor without AVX2.
+DVM_INLINE Real v_multiply_add(Real a, Real b, Real c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  for (int lane = 0; lane < WIDTH; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// The commonest function is our own, so that it needs no call. It is 2^n * e^rest.
+DVM_INLINE Real v_exp(Real a) {
+  // At the lower end the powers below are zero, so masked scores meet no slow subnormal.
+  a = a < -176.0f ? -176.0f : a;
+  a = a > 89.0f ? 89.0f : a;
+  // The last place of this sum is worth 1, so its low bits are n plus twice the exponent's bias.
+  const float offset = 0x1.8p23f + 254.0f;
+  const Real sum = v_multiply_add(a, splat(1.44269504f), splat(offset)), n = sum - offset;
+  // The first part of log 2 has so few bits that its product is exact.
+  Real rest = v_multiply_add(n, splat(-0.693359375f), a);
+  rest = v_multiply_add(n, splat(2.12194440e-4f), rest);
+  // Fitted for the least relative error within log 2 / 2 of zero.
+  Real series = v_multiply_add(splat(0.00138144672f), rest, splat(0.00836878084f));
+  series = v_multiply_add(series, rest, splat(0.0416683927f));
+  series = v_multiply_add(series, rest, splat(0.166665196f));
+  series = v_multiply_add(series, rest, splat(0.49999994f));
+  series = v_multiply_add(series, rest, splat(1.0f));
+  series = v_multiply_add(series, rest, splat(1.0f));
+  // 2^n may be out of range where the result is not, so it comes in two halves.
+  const Bits half = Bits(sum) >> 1;
+  return series * Real(half << 23) * Real((Bits(sum) - half) << 23);
 }
 
 // SLEEF's fmod is undefined for large quotients.

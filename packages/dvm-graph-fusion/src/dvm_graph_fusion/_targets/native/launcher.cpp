@@ -302,7 +302,7 @@ class Launcher {
       for (const Launch& launch : stack) {
         const Kernel kernel = bound(launch, args, buffers);
         const CpuMachine& machine = selected_cpu_machine();
-        const CpuBuild build = launch.cpu_build.find(machine, launch.kernel, specialize.get());
+        const CpuBuild build = launch.cpu_build.find(machine, kernel, specialize.get());
         Fault status;
         Py_BEGIN_ALLOW_THREADS
         status = run_on_cpu(machine, kernel, build);

@@ -26,17 +26,18 @@ bool add_to_stack(CudaStack& stack, int count, const Kernel& kernel);
 
 enum Fault { FAULT_NONE, FAULT_DIVISION, FAULT_INDEX, FAULT_LOOKUP, FAULT_MEMORY };
 
-// All that a build of a kernel for the CPU may rely on. It holds no size, so it serves many shapes.
-// cpu/codegen/form.py reads it, and says what is left of the kernel.
+// All that a build of a kernel for the CPU may rely on. It holds no large size, so it serves many
+// shapes. cpu/codegen/form.py reads it, and says what is left of the kernel.
 struct CpuForm {
   Kernel kernel;
+  Int machine;  // its address
   Int width, run, chains;
-  Int has_odd_vectors, has_tail, has_long_sums, prefetches;
+  Int has_odd_vectors, has_tail, has_short_rounds, has_long_sums, prefetches, transposed;
 };
 
 // What such a build works on at a time: some rows of neighbouring tiles.
 struct CpuBlock {
-  Int rows, lanes, first_round, end_round;
+  Int rows, rows_left, lanes, first_round, end_round;
   Int slots, slot_bytes;     // memory for rows of values
   Int starts[MAX_OPERANDS];  // addresses; for a position, its value
 };
@@ -48,7 +49,6 @@ struct CpuBuild {
 
 struct CpuMachine {
   const char* name;
-  int width;
   // Finds the vector math functions. `libtorch` and `libmvec` come from dlopen, and may be null.
   void (*link)(void* libtorch, void* libmvec);
   // Interprets the kernel if the build has no function.

@@ -21,6 +21,7 @@ _VECTORS = {"Real": FLOAT, "Whole": INT, "Bits": TYPES["unsigned"]}
 # What the machine gets from its compiler, not from C that could be translated.
 _INTRINSICS = {"v_sqrt": "sqrt", "v_abs": "fabs", "std::abs": "fabs", "v_copysign": "copysign"}
 _ROUNDINGS = {"v_floor": "floor", "v_ceil": "ceil", "v_trunc": "trunc", "v_round": "nearbyint"}
+_FUSED = {"v_multiply_add": "fma"}
 _LIMITS = {"INT32_MIN": (INT, -(2**31)), "INT64_MIN": (TYPES["Int"], -(2**63))}
 
 
@@ -28,18 +29,19 @@ class Arithmetic(Operators):
     def __init__(self, writer: Writer, form: Form) -> None:
         super().__init__(writer)
         self.converts_halves = form.converts_halves
-        self.intrinsics = _INTRINSICS | (_ROUNDINGS if form.rounds_vectors else {})
+        self.machine = form.machine
+        self.intrinsics = _INTRINSICS | ({} if form.is_plain_sse else _ROUNDINGS | _FUSED)
 
     def apply(self, variant: Variant, operands: Sequence[Typed], lanes: Integer) -> Typed:
         """Only the first ``lanes`` may raise a fault, and the others may be left out."""
-        op, start = OPS[variant.op], len(self.writer.lines)
+        op = OPS[variant.op]
         type = TYPES[op.result_type(variant.operands).c_type]
         try:
-            exact = map(self.with_standard_nans, operands) if op.keeps_nans else operands
-            scope = dict(zip("abc", exact, strict=False))
-            result = self._evaluate_text(op.expression(variant.operands) or "", scope, type)
+            with self.writer.attempt():
+                exact = map(self.with_standard_nans, operands) if op.keeps_nans else operands
+                scope = dict(zip("abc", exact, strict=False))
+                result = self._evaluate_text(op.expression(variant.operands) or "", scope, type)
         except UntranslatableError:
-            del self.writer.lines[start:]
             return self._interpret(variant, operands, lanes, type)
         is_plain = op.keeps_nans or result.truth or not type.is_floating
         return result._replace(has_stray_nans=not is_plain)
@@ -52,11 +54,15 @@ class Arithmetic(Operators):
         return self._evaluate_text(dtype.load, scope, TYPES[dtype.register.c_type])
 
     def narrow(self, dtype: DType, a: Typed) -> Value:
-        # LLVM drops a conversion that undoes another, and a signalling NaN would then stay one.
-        return self._narrow(dtype, self.with_standard_nans(a), a.has_stray_nans)
+        if dtype is FLOAT16 and self.converts_halves and not a.has_stray_nans:
+            # LLVM drops a conversion that undoes another, and a signalling NaN would then stay one.
+            a = self._evaluate_text(
+                "a != a ? as_float(bits_of(a) | 0x400000u) : a", {"a": a}, FLOAT
+            )
+        return self._narrow(dtype, self.with_standard_nans(a))
 
-    def _narrow(self, dtype: DType, a: Typed, may_use_processor: bool) -> Value:
-        if dtype is FLOAT16 and self.converts_halves and may_use_processor:
+    def _narrow(self, dtype: DType, a: Typed) -> Value:
+        if dtype is FLOAT16 and self.converts_halves:
             halves = self.writer.cast("fptrunc", a.value, self.writer.vector("half"))
             return self.writer.cast("bitcast", halves, self.writer.vector("i16"))
         return self._evaluate_text(dtype.store, {"a": a}, TYPES[dtype.stored_as]).value
@@ -71,7 +77,7 @@ class Arithmetic(Operators):
             writer.store(self.with_standard_nans(operand).value, place)
         count = writer.cast("trunc", Value("i64", str(lanes)), "i32")
         arguments = Value("i32", str(OPCODES[variant.name])), count, result, *(places * 3)[:3]
-        writer.call_address("void", native().cpu_function(writer.width, "apply_op", 0), *arguments)
+        writer.call_address("void", native().cpu_function(self.machine, "apply_op", 0), *arguments)
         if lanes == 1:
             return Typed(type, writer.splat(writer.load(type.element, result)))
         return Typed(type, writer.load(writer.vector(type.element), result))
@@ -108,6 +114,8 @@ class Arithmetic(Operators):
             return self.reinterpret(first, _VECTORS[name])
         if call.types:
             return self._call_template(call, arguments, scope)
+        if name == "splat":
+            return self.convert(first, FLOAT)
         if name == "to_word":
             return self.convert(self._inline("bits_of", (), arguments), TYPES["Int"])
         if all(argument.type == first.type and first.type.is_floating for argument in arguments):
@@ -115,8 +123,11 @@ class Arithmetic(Operators):
             if name in self.intrinsics:
                 intrinsic = f"{self.intrinsics[name]}.{mangled(first.value.type)}"
                 return Typed(first.type, self.writer.intrinsic(values[0].type, intrinsic, *values))
+            if name in _FUSED:
+                return self.binary("+", self.binary("*", *arguments[:2]), arguments[2])
             number = [TYPES[held.c_type] for held in REGISTER_TYPES].index(first.type)
-            if address := native().cpu_function(self.writer.width, name, number):
+            address = native().cpu_function(self.machine, name, number)
+            if address and not _exact_overload(name, arguments):
                 return Typed(first.type, self._call_linked(address, first.type, values))
         return self._inline(name, (), arguments)
 
@@ -124,7 +135,7 @@ class Arithmetic(Operators):
         first = arguments[0]
         if call.text in ("wrap", "v_round"):
             dtype = DTYPES[call.types[0].removeprefix("KIND_").lower()]
-            return self.widen(dtype, self._narrow(dtype, first, may_use_processor=True))
+            return self.widen(dtype, self._narrow(dtype, first))
         given = [self.number(text) if text.isdigit() else _type(text, scope) for text in call.types]
         if call.text not in ("Lane", "bit_cast", "from_word"):
             return self._inline(call.text, given, arguments)
@@ -176,13 +187,19 @@ def _type(name: str, scope: Scope) -> Any:
     raise UntranslatableError(f"the type {name}")
 
 
-def _overload(name: str, arguments: list[Typed]) -> Definition:
-    """As C++ picks: one with just these types, or else the template, or else the only one."""
+def _exact_overload(name: str, arguments: list[Typed]) -> Definition | None:
     known = TYPES | _VECTORS | {"Doubles": DOUBLE}
-    candidates = c_syntax.definitions().get(name, [])
-    for candidate in candidates:
+    for candidate in c_syntax.definitions().get(name, []):
         if [known.get(type) for type, _ in candidate.parameters] == [a.type for a in arguments]:
             return candidate
+    return None
+
+
+def _overload(name: str, arguments: list[Typed]) -> Definition:
+    """As C++ picks: one with just these types, or else the template, or else the only one."""
+    if exact := _exact_overload(name, arguments):
+        return exact
+    candidates = c_syntax.definitions().get(name, [])
     candidates = [candidate for candidate in candidates if candidate.template] or candidates
     if len(candidates) != 1 or len(candidates[0].parameters) != len(arguments):
         raise UntranslatableError(f"the function {name}")

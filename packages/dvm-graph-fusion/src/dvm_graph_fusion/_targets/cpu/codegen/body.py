@@ -33,7 +33,7 @@ class Body:
         self.writer = Writer(form.width)
         self.arithmetic = Arithmetic(self.writer, form)
         self.memory = Memory(self.writer, self.arithmetic, form)
-        self.lane_count = self.memory.of_block("lanes")
+        self.lane_count = form.kernel.lanes or self.memory.of_block("lanes")
         self.kept: dict[Node, tuple[Integer, Typed]] = {}
         """The values that earlier passes have left: the slot of each, and one of its vectors."""
 
@@ -146,6 +146,12 @@ class Fold:
     def combine(self, a: Value, b: Value) -> Value:
         operands = Typed(self.type, a), Typed(self.type, b)
         return self._body.arithmetic.apply(self._combine, operands, self._body.width).value
+
+    def join(self, a: Value, b: Value) -> Value:
+        """Within a run. Leaving out the identity changes at most a sign that ``add`` drops."""
+        if self.identity in (a, b):
+            return a if b == self.identity else b
+        return self.combine(a, b)
 
     def add(self, totals: Sequence[Value], part: Value) -> list[Value]:
         if len(totals) == 1:

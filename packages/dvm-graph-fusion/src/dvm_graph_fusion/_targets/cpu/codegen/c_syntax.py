@@ -13,7 +13,7 @@ from typing import NamedTuple
 _NATIVE = Path(__file__).parents[2] / "native"
 _HEADERS = ("functions.h", "float8.h", "cpu_vector.h", "cpu_math.h")
 
-_TOKEN = re.compile(r"0x[\da-f]+p[-+]?\d+f?|\d[\w.]*(?:(?<=\de)[-+]\w+)?|\w+(?:::\w+)?"
+_TOKEN = re.compile(r"0x[\da-f.]+p[-+]?\d+f?|\d[\w.]*(?:(?<=\de)[-+]\w+)?|\w+(?:::\w+)?"
                     r"|<<|>>|[<>=!]=|&&|\|\||\S")  # fmt: skip
 _DEFINITION = re.compile(
     r"^(?:template <(.*)>\n)?DVM_(?:INLINE|OUTLINED) ([\w ]+) (\w+)\(([\w ,]*)\) "

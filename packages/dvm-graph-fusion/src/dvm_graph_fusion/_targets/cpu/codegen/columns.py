@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .body import Body, Fold, Point
 from .graph import Along
 from .memory import Lanes, Starts
+from .prefetch import prefetch
 from .writer import Integer, Value
 
 # So many rows are joined in pairs before they join their run.
@@ -77,7 +78,11 @@ class Columns:
         end = writer.integer("add", row, count)
         is_last, goes_on = writer.test("eq", end, stop), writer.test("ne", end, stop)
 
+        group_steps = [writer.integer("mul", step, _GROUP) for step in self.steps]
+
         def visit(lanes: Lanes) -> None:
+            for point in points:
+                prefetch(body, self.work, point, lanes, group_steps)
             rows = [body.run(point.inner(lanes=lanes), self.work) for point in points]
             parts = {}
             for fold, terms in zip(self.folds, zip(*rows, strict=True), strict=True):

@@ -16,18 +16,22 @@ _FEATURES = {4: "", 8: _AVX2, 16: f"{_AVX2},+avx512f,+avx512dq,+avx512bw,+avx512
 class Form(ctypes.Structure):
     """Of the kernel it has the code, the operands' kinds and indices, and the reduced outer axes.
 
-    A lane stride is -1, 0, 1, 2 or ``ANY_STRIDE``. Another stride is 0, or 1 for any other.
+    A lane stride is -1, 0, 1, 2 or ``ANY_STRIDE``. Another stride is 0, or 1 for any other. The
+    number of lanes is 0 unless rows are short.
     """
 
     _fields_ = (
         ("kernel", KernelRecord),
+        ("machine", c_longlong),  # its address
         ("width", c_longlong),
         ("run", c_longlong),
         ("chains", c_longlong),
         ("has_odd_vectors", c_longlong),  # that are too few for all the chains of a sum
         ("has_tail", c_longlong),  # of less than a vector
+        ("has_short_rounds", c_longlong),  # of one run
         ("has_long_sums", c_longlong),
         ("prefetches", c_longlong),
+        ("transposed", c_longlong),  # a bit for each such load, whose lane stride is its slots'
     )
 
     @property
@@ -39,14 +43,15 @@ class Form(ctypes.Structure):
         return "+f16c" in self.features
 
     @property
-    def rounds_vectors(self) -> bool:
-        """Otherwise LLVM would call the C library, and abort if it could not find that."""
-        return bool(self.features) or platform.machine() == "aarch64"
+    def is_plain_sse(self) -> bool:
+        """It cannot round or fuse. LLVM would call the C library, and abort if that is hidden."""
+        return not self.features and platform.machine() != "aarch64"
 
 
 class Block(ctypes.Structure):
     _fields_ = (
         ("rows", c_longlong),
+        ("rows_left", c_longlong),  # in their axis
         ("lanes", c_longlong),
         ("first_round", c_longlong),
         ("end_round", c_longlong),

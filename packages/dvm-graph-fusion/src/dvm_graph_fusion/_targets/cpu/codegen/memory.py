@@ -73,6 +73,9 @@ class Memory:
             for start, step in zip(starts, steps, strict=True)
         ]
 
+    def is_position(self, operand: int) -> bool:
+        return self._kind(operand) is Place.POSITION
+
     def item_size(self, operand: int) -> int:
         kind = self._kind(operand)
         return 1 if kind is Place.POSITION else kind.size
@@ -103,11 +106,11 @@ class Memory:
             else:
                 writer.store(stored, place)
 
-    def prefetch(self, operand: int, start: Integer, lane: Integer, for_store: bool) -> None:
-        writer = self.writer
-        place = writer.cast("bitcast", writer.pointer(self._element(operand), start, lane), "i8*")
-        settings = [Value("i32", str(number)) for number in (int(for_store), 3, 1)]
-        writer.intrinsic("void", "prefetch.p0i8", place, *settings)
+    def prefetch(self, place: Value, level: int = 1) -> None:
+        """Into that level of the cache."""
+        settings = [Value("i32", str(number)) for number in (0, 4 - level, 1)]
+        place = self.writer.cast("bitcast", place, "i8*")
+        self.writer.intrinsic("void", "prefetch.p0i8", place, *settings)
 
     def _field(self, record: str, offset: int, size: int) -> Integer:
         value = self.writer.load(f"i{8 * size}", self.writer.pointer("i8", record, offset))
@@ -116,11 +119,11 @@ class Memory:
     def _kind(self, operand: int) -> Any:
         return KINDS[self.operands[operand].kind]
 
-    def _element(self, operand: int) -> str:
+    def element(self, operand: int) -> str:
         return TYPES[self._kind(operand).stored_as].element
 
     def _read(self, operand: int, starts: Starts, lanes: Lanes) -> Value:
-        writer, element, start = self.writer, self._element(operand), starts[operand]
+        writer, element, start = self.writer, self.element(operand), starts[operand]
         stride, index = self.operands[operand].lane_stride, self.operands[operand].index
         type = writer.vector(element)
         if index and self.operands[index].lane_stride:
@@ -207,7 +210,7 @@ class Memory:
 
     def _looked_up_once(self, operand: int, starts: Starts) -> Integer:
         writer, index = self.writer, self.operands[operand].index
-        element = self._element(index)
+        element = self.element(index)
         place = writer.load(element, writer.pointer(element, starts[index]))
         place = writer.cast("sext", place, "i64")
         is_outside = writer.test("uge", place.text, self.of_operand(operand, "index_size"))

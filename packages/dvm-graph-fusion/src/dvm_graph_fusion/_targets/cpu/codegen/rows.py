@@ -8,6 +8,8 @@ from .body import Body, Fold, Point
 from .c_values import Typed
 from .graph import Along, Node, Pass
 from .memory import Lanes
+from .prefetch import prefetch
+from .transposed import Bands
 from .writer import Integer, Value
 
 Totals = list[Value]
@@ -19,10 +21,11 @@ def write_rows(body: Body) -> None:
     block, steps = body.first_point(), memory.steps(0)
     slots = {node: memory.new_slot() for work in graph.passes for node in work.keeps}
 
-    def write_row(row: Integer, _: list[Value]) -> None:
-        point = block.inner(memory.moved(block.starts, steps, row))
+    is_elementwise = body.form.kernel.mode == Mode.ELEMENTWISE
+
+    def write_row(point: Point) -> None:
         body.hoist(point, graph.roots, Along.ROWS)
-        if body.form.kernel.mode == Mode.ELEMENTWISE:
+        if is_elementwise:
             _RowPass(body, graph.last, slots).write(point)
             return
         for work in graph.passes:
@@ -30,13 +33,22 @@ def write_rows(body: Body) -> None:
             _RowPass(body, work, slots).write(point)
         body.run(point, graph.last)
 
-    body.writer.loop(0, memory.of_block("rows"), 1, write_row)
+    def row(number: Integer, _: list[Value]) -> None:
+        write_row(block.inner(memory.moved(block.starts, steps, number)))
+
+    if not body.form.transposed:
+        body.writer.loop(0, memory.of_block("rows"), 1, row)
+    elif is_elementwise:
+        Bands(body, block).write_squares()
+    else:
+        Bands(body, block).write_whole_rows(write_row)
 
 
 class _RowPass:
     def __init__(self, body: Body, work: Pass, slots: dict[Node, Integer]) -> None:
         self.body, self.writer, self.work, self.slots = body, body.writer, work, slots
         self.folds = [Fold(body, node) for node in work.folds]
+        self.steps = body.memory.steps(0)
         self.kept: dict[Node, tuple[Integer, Typed]] = {}
 
     def write(self, row: Point) -> None:
@@ -60,13 +72,16 @@ class _RowPass:
 
     def _reduced_rows(self, row: Point, totals: Totals) -> Totals:
         body, writer, integer = self.body, self.writer, self.writer.integer
-        (first, end), segments = self._rounds(), body.memory.of_kernel("segments")
+        (first, end), is_short = self._rounds(), body.form.kernel.lanes
+        segments = 1 if is_short else body.memory.of_kernel("segments")
 
         def reduced_row(number: Integer, totals: Totals) -> Totals:
             point = row.inner(
                 body.along_reduced_axes(row.starts, body.form.kernel.row_rank, number)
             )
             body.hoist(point, self.work.roots, Along.ROWS | Along.REDUCED)
+            if is_short:
+                return self._round(point, 0, body.lane_count, totals)
             before = integer("mul", number, segments)
             start = writer.most(integer("sub", first, before), 0)
             stop = writer.least(integer("sub", end, before), segments)
@@ -108,7 +123,10 @@ class _RowPass:
             value for fold, old in pairs for value in (old if fold.is_in_runs else fold.start)
         ]
         length = form.run * form.chains * form.width
-        running = self._pieces(start, stop, length, lambda *run: self._run(row, *run), running)
+        if form.has_short_rounds:
+            running = self._run(row, start, stop, running)
+        else:
+            running = self._pieces(start, stop, length, lambda *run: self._run(row, *run), running)
         return [
             value
             for fold, old, new in zip(self.folds, before, self._each(running), strict=True)
@@ -129,7 +147,7 @@ class _RowPass:
                 at = first + chain * fold.is_in_runs
                 if lanes.mask and fold.is_in_runs:
                     term = writer.select(lanes.mask, term, fold.identity)
-                joined = fold.combine(parts[at], term)
+                joined = fold.join(parts[at], term)
                 if lanes.mask and not fold.is_in_runs:
                     joined = writer.select(lanes.mask, joined, parts[at])
                 parts[at] = joined
@@ -154,13 +172,14 @@ class _RowPass:
         for fold, first, old in zip(self.folds, firsts, before, strict=True):
             if fold.is_in_runs:
                 a, b, c, d = parts[first : first + chains]
-                totals += fold.add(old, fold.combine(fold.combine(a, b), fold.combine(c, d)))
+                totals += fold.add(old, fold.join(fold.join(a, b), fold.join(c, d)))
             else:
                 totals.append(parts[first])
         return totals
 
     def _terms(self, row: Point, lanes: Lanes) -> list[Value]:
         point = row.inner(lanes=lanes)
+        prefetch(self.body, self.work, row, lanes, self.steps)
         terms = self.body.run(point, self.work)
         for node in self.work.keeps:
             value = point.known[node]

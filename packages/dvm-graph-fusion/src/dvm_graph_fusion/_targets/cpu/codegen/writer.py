@@ -1,15 +1,19 @@
 """Writes one function in LLVM's assembly language.
 
-No optimizer runs over it, so values are in SSA form from the start. Its pointers are typed, as
-both LLVM 15 and later ones read those.
+No optimizer runs over it, so values are in SSA form from the start, and equal ones are shared. Its
+pointers are typed, as both LLVM 15 and later ones read those.
 """
 
+import contextlib
+import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 Integer = int | str
 """A constant, or the name of an ``i64``."""
+
+_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_}
 
 
 class Value(NamedTuple):
@@ -23,23 +27,42 @@ class Value(NamedTuple):
 class Writer:
     def __init__(self, width: int) -> None:
         self.width = width
-        self.lines: list[str] = []
+        self._lines: list[str] = []
         self._entry: list[str] = []
         self._declarations: set[str] = set()
+        self._shared: dict[str, Value] = {}
+        """By their instructions, the values that every path to here has computed."""
         self._names = 0
         self._block = "entry"
 
     def text(self, signature: str) -> str:
-        lines = [f"define {signature} nounwind {{", "entry:", *self._entry, *self.lines, "}"]
+        lines = [f"define {signature} nounwind {{", "entry:", *self._entry, *self._lines, "}"]
         return "\n".join([*lines, *sorted(self._declarations)])
 
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An exception takes back what was written inside."""
+        start, shared = len(self._lines), len(self._shared)
+        try:
+            yield
+        except Exception:
+            del self._lines[start:]
+            self._forget_after(shared)
+            raise
+
     def emit(self, type: str, instruction: str) -> Value:
+        """For an instruction whose result depends on nothing but its operands."""
+        if instruction not in self._shared:
+            self._shared[instruction] = self._emit_anew(type, instruction)
+        return self._shared[instruction]
+
+    def _emit_anew(self, type: str, instruction: str) -> Value:
         name = self._name()
-        self.lines.append(f"{name} = {instruction}")
+        self._lines.append(f"{name} = {instruction}")
         return Value(type, name)
 
     def do(self, instruction: str) -> None:
-        self.lines.append(instruction)
+        self._lines.append(instruction)
 
     def vector(self, element: str) -> str:
         return f"<{self.width} x {element}>"
@@ -80,7 +103,8 @@ class Writer:
     def call(self, type: str, function: str, *arguments: Value) -> Value:
         instruction = f"call {type} {function}({', '.join(map(str, arguments))})"
         if type != "void":
-            return self.emit(type, instruction)
+            reads_memory = any("*" in argument.type for argument in arguments)
+            return (self._emit_anew if reads_memory else self.emit)(type, instruction)
         self.do(instruction)
         return Value(type, "")
 
@@ -104,7 +128,8 @@ class Writer:
         return self.emit(start.type, f"getelementptr {element}, {start}, i64 {offset}")
 
     def load(self, type: str, pointer: Value) -> Value:
-        return self.emit(type, f"load {type}, {self.cast('bitcast', pointer, f'{type}*')}, align 1")
+        pointer = self.cast("bitcast", pointer, f"{type}*")
+        return self._emit_anew(type, f"load {type}, {pointer}, align 1")
 
     def store(self, value: Value, pointer: Value) -> None:
         self.do(f"store {value}, {self.cast('bitcast', pointer, f'{value.type}*')}, align 1")
@@ -112,6 +137,8 @@ class Writer:
     def integer(self, opcode: str, a: Integer, b: Integer) -> Integer:
         if (opcode, b) in (("add", 0), ("sub", 0), ("mul", 1), ("udiv", 1)):
             return a
+        if isinstance(a, int) and isinstance(b, int) and opcode in _FOLDED:
+            return _FOLDED[opcode](a, b)
         return self.emit("i64", f"{opcode} i64 {a}, {b}").text
 
     def test(self, predicate: str, a: Integer, b: Integer) -> Value:
@@ -132,22 +159,29 @@ class Writer:
         carried: Sequence[Value] = (),
     ) -> list[Value]:
         """The body takes the index and the carried values, and gives their next values."""
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+            if stop <= start:
+                return list(carried)
+            if stop <= start + step:
+                return list(body(start, list(carried)) or ())
         before, inside, after = self._block, self._label(), self._label()
         self.do(f"br {self.test('slt', start, stop)}, label %{inside}, label %{after}")
         self._start(inside)
+        shared = len(self._shared)
         first = [Value("i64", str(start)), *carried]
         current = [Value(value.type, self._name()) for value in first]
-        phis = len(self.lines)
+        phis = len(self._lines)
         self.do("")
         results = body(current[0].text, current[1:]) or ()
         index = self.integer("add", current[0].text, step)
         self.do(f"br {self.test('slt', index, stop)}, label %{inside}, label %{after}")
-        self.lines[phis] = "\n".join(
+        self._lines[phis] = "\n".join(
             f"{now.text} = phi {now.type} [{old.text}, %{before}], [{new.text}, %{self._block}]"
             for now, old, new in zip(
                 current, first, [Value("i64", str(index)), *results], strict=True
             )
         )
+        self._forget_after(shared)
         return self._join(after, before, carried, results)
 
     def when(
@@ -159,8 +193,10 @@ class Writer:
         before, inside, after = self._block, self._label(), self._label()
         self.do(f"br {condition}, label %{inside}, label %{after}")
         self._start(inside)
+        shared = len(self._shared)
         results = body() or ()
         self.do(f"br label %{after}")
+        self._forget_after(shared)
         return self._join(after, before, otherwise, results)
 
     def _join(
@@ -172,6 +208,10 @@ class Writer:
             self.emit(old.type, f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]")
             for old, new in zip(skipped, results, strict=True)
         ]
+
+    def _forget_after(self, count: int) -> None:
+        while len(self._shared) > count:
+            self._shared.popitem()
 
     def _name(self) -> str:
         return f"%{self._label()}"

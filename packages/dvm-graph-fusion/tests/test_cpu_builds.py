@@ -249,6 +249,7 @@ KERNELS = {
     "transposed norm": (lambda a, b: (a + b).softmax(1), "mt"),
     "strides": (lambda x: (x[:, 1::2] * x[:, :-1:2], x.flip(1) + x, x[::2, ::3].tanh()), "m"),
     "strided writes": (strided_writes, "m"),
+    "small planes": (lambda x: F.interpolate(x[None, None, :, :40], scale_factor=(2, 3)), "m"),
     "positions": (lambda x: (x.tril(3), x.argmax(1), x + torch.arange(x.shape[1])), "m"),
     "lookups": (lambda x, at: (x.t()[at].exp(), x[:, at] * 2, x[:, at.int()].sum(1)), "ml"),
 }

@@ -147,12 +147,13 @@ def test_reduction(machine, name, dtype, shape, dims):
 
 
 @pytest.mark.parametrize("machine", CPU_MACHINES, indirect=True)
-def test_the_cpus_own_exp_is_right_to_about_the_last_place(machine):
-    x = torch.cat([torch.linspace(-190, 90, 1_000_003), torch.randn(100_000) * 1e-3])
+@pytest.mark.parametrize(("name", "places"), [("exp", 1.3), ("expm1", 2.0)])
+def test_the_cpus_own_functions_are_right_to_about_the_last_place(machine, name, places):
+    x = torch.cat([torch.linspace(-190, 90, 1_000_003), torch.randn(300_000) ** 5])
     (value,) = inputs([x])
-    actual, _ = run_both([value, Value("exp", (0,), value.shape, FLOAT32)], [x])
-    exact = x.double().exp()
-    rounded, is_finite = exact.float(), exact.float().isfinite()
+    actual, _ = run_both([value, Value(name, (0,), value.shape, FLOAT32)], [x])
+    exact = getattr(x.double(), name)()
+    rounded, is_finite = exact.float().abs(), exact.float().isfinite()
     last_place = rounded.nextafter(torch.tensor(math.inf)) - rounded
     assert torch.equal(actual.isfinite(), is_finite)
-    assert ((actual - exact).abs() / last_place)[is_finite].max() < 1.3
+    assert ((actual - exact).abs() / last_place)[is_finite].max() < places

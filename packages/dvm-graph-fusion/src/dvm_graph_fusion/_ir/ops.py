@@ -94,9 +94,8 @@ def _comparison(name: str, symbol: str) -> Op:
 
 def _extremum(name: str, symbol: str, **traits: Any) -> Op:
     floats, ints = f"v_{name}(a, b)", f"a {symbol} b ? a : b"
-    return Op(
-        name, 2, floats, ints, _method(name), (f"{name}.default",), commutative=True, **traits
-    )
+    traits |= {"commutative": True, "keeps_nans": True}
+    return Op(name, 2, floats, ints, _method(name), (f"{name}.default",), **traits)
 
 
 def _bitwise(name: str, floats: str, symbol: str) -> Op:

@@ -67,47 +67,79 @@ bool form_of(const Kernel& k, CpuForm& form) {
   return true;
 }
 
-// Sets the block that starts at a tile. Returns how many tiles it has, which is at most `most`.
-Int seek_block(const Kernel& k, Int tile, Int most, CpuBlock& block) {
-  const Int split = take(tile, k.splits), segments = k.mode == MODE_ROW ? 1 : k.segments;
-  const Int segment = take(tile, segments), first_lane = segment * k.tile_lanes;
-  Int position[MAX_AXES], across = 1, down = 1;
-  if (k.mode == MODE_COLUMN) {
-    position[0] = take(tile, k.sizes[0]);
-  } else {
-    const Int bands = (k.sizes[0] - 1) / k.tile_rows + 1, band = take(tile, bands);
-    across = least(most, segments - segment);
-    if (across == segments) down = least(most / segments, bands - band);
-    position[0] = band * k.tile_rows;
-    block.rows_left = k.sizes[0] - position[0];
-    block.rows = least(down * k.tile_rows, block.rows_left);
-  }
-  for (int axis = 1; axis < k.row_rank; ++axis) position[axis] = take(tile, k.sizes[axis]);
-  block.lanes = k.mode == MODE_ROW ? k.lanes : least(across * k.tile_lanes, k.lanes - first_lane);
-  block.first_round = k.rounds * split / k.splits;
-  block.end_round = k.rounds * (split + 1) / k.splits;
+class BlockWalker {
+ public:
+  CpuBlock block;
 
-  for (int n = 0; n < k.operand_count; ++n) {
-    const Operand& operand = k.operands[n];
-    Int offset = first_lane * operand.lane_stride + split * operand.split_stride;
-    for (int axis = 0; axis < k.row_rank; ++axis) offset += position[axis] * operand.strides[axis];
-    block.starts[n] =
-        operand.address + offset * (operand.kind == KIND_POSITION ? 1 : item_size(operand.kind));
+  explicit BlockWalker(const Kernel& kernel) : k(kernel) {
+    for (int n = 0; n < k.operand_count; ++n)
+      item_sizes[n] = k.operands[n].kind == KIND_POSITION ? 1 : item_size(k.operands[n].kind);
   }
-  return across * down;
-}
+
+  // Sets the block that starts at a tile. Returns how many tiles it has, which is at most `most`.
+  Int seek(Int tile, Int most) {
+    if (is_whole_plane && most >= tiles) return step_to_next_plane(), tiles;
+    if (!joins_tiles) most = 1;
+    const Int split = take(tile, k.splits), segments = k.mode == MODE_ROW ? 1 : k.segments;
+    const Int segment = take(tile, segments), first_lane = segment * k.tile_lanes;
+    Int across = 1, down = 1;
+    if (k.mode == MODE_COLUMN) {
+      position[0] = take(tile, k.sizes[0]);
+    } else {
+      const Int bands = (k.sizes[0] - 1) / k.tile_rows + 1, band = take(tile, bands);
+      across = least(most, segments - segment);
+      if (across == segments) down = least(most / segments, bands - band);
+      is_whole_plane = k.splits == 1 && across == segments && down == bands;
+      position[0] = band * k.tile_rows;
+      block.rows_left = k.sizes[0] - position[0];
+      block.rows = least(down * k.tile_rows, block.rows_left);
+    }
+    for (int axis = 1; axis < k.row_rank; ++axis) position[axis] = take(tile, k.sizes[axis]);
+    block.lanes = k.mode == MODE_ROW ? k.lanes : least(across * k.tile_lanes, k.lanes - first_lane);
+    block.first_round = k.rounds * split / k.splits;
+    block.end_round = k.rounds * (split + 1) / k.splits;
+
+    for (int n = 0; n < k.operand_count; ++n) {
+      const Operand& operand = k.operands[n];
+      const Int offset = first_lane * operand.lane_stride + split * operand.split_stride;
+      block.starts[n] = operand.address + offset * item_sizes[n];
+    }
+    for (int axis = 0; axis < k.row_rank; ++axis) move(axis, position[axis]);
+    return tiles = across * down;
+  }
+
+ private:
+  const Kernel& k;
+  // Square tiles are so for the sake of the cache, unless the build has squares of its own.
+  const bool joins_tiles = k.splits == 1 && (k.mode == MODE_ROW || k.segments == 1 ||
+                                             k.tile_rows == 1 || transposed_loads(k));
+  Int item_sizes[MAX_OPERANDS], position[MAX_AXES], tiles = 0;
+  bool is_whole_plane = false;  // it has every lane and every row of the first axis
+
+  __attribute__((always_inline)) void move(int axis, Int steps) {
+    for (int n = 0; n < k.operand_count; ++n) {
+      block.starts[n] += steps * k.operands[n].strides[axis] * item_sizes[n];
+      asm("");  // Keeps the loop scalar: it is too short for vectors.
+    }
+  }
+
+  // Planes can be so small that divisions would take most of the time.
+  __attribute__((always_inline)) void step_to_next_plane() {
+    int axis = 1;
+    for (; ++position[axis] == k.sizes[axis]; position[axis++] = 0) move(axis, 1 - k.sizes[axis]);
+    move(axis, 1);
+  }
+};
 
 Fault run_build(const Kernel& k, CpuBuild build, Int first_tile, Int end_tile) {
-  CpuBlock block;
+  BlockWalker walker(k);
+  CpuBlock& block = walker.block;
   block.slot_bytes = sizeof(Int) * ((k.tile_lanes + 15) / 16 * 16) + 13 * LINE;
   block.slots = Int(scratch.reserve(LINE + build.slots * block.slot_bytes));
   if (!block.slots) return FAULT_MEMORY;
-  // Square tiles are so for the sake of the cache, unless the build has its own.
-  const bool joins_tiles = k.splits == 1 && (k.mode == MODE_ROW || k.segments == 1 ||
-                                             k.tile_rows == 1 || transposed_loads(k));
   fault = FAULT_NONE;
   for (Int tile = first_tile; tile < end_tile;) {
-    tile += seek_block(k, tile, joins_tiles ? end_tile - tile : 1, block);
+    tile += walker.seek(tile, end_tile - tile);
     if (build.function(&k, &block)) note(FAULT_LOOKUP);
   }
   return fault;

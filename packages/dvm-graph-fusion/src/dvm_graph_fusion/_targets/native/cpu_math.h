@@ -74,6 +74,9 @@ void* linked_function(const std::string& wanted, Type type) {
   return nullptr;
 }
 
+DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
+DVM_INLINE Doubles v_abs(Doubles a) { return Doubles(Words(a) & INT64_MAX); }
+
 // It rounds once, except on an x86 processor without AVX2.
 DVM_INLINE Real v_multiply_add(Real a, Real b, Real c) {
 #if defined(__AVX512F__)
@@ -88,27 +91,43 @@ DVM_INLINE Real v_multiply_add(Real a, Real b, Real c) {
 #endif
 }
 
-// The commonest function is our own, so that it needs no call. It is 2^n * e^rest.
+// The commonest functions are our own, so that they need no call. They take e^a as 2^n * e^rest.
+// The last place of this sum is worth 1, so its low bits are n plus twice the exponent's bias.
+constexpr double EXP_OFFSET = 0x1.8p23 + 254;
+DVM_INLINE Real exp_sum(Real a) { return v_multiply_add(a, splat(1.44269504f), splat(EXP_OFFSET)); }
+
+DVM_INLINE Real exp_rest(Real a) {
+  const Real n = exp_sum(a) - float(EXP_OFFSET);
+  // The first part of log 2 has so few bits that its product is exact.
+  return v_multiply_add(n, splat(2.12194440e-4f), v_multiply_add(n, splat(-0.693359375f), a));
+}
+
+// (e^a - 1 - a) / a^2, fitted for the least relative error of e^a within log 2 / 2 of zero.
+DVM_INLINE Real exp_series(Real a) {
+  Real series = v_multiply_add(splat(0.00138144672f), a, splat(0.00836878084f));
+  series = v_multiply_add(series, a, splat(0.0416683927f));
+  series = v_multiply_add(series, a, splat(0.166665196f));
+  return v_multiply_add(series, a, splat(0.49999994f));
+}
+
 DVM_INLINE Real v_exp(Real a) {
   // At the lower end the powers below are zero, so masked scores meet no slow subnormal.
   a = a < -176.0f ? -176.0f : a;
   a = a > 89.0f ? 89.0f : a;
-  // The last place of this sum is worth 1, so its low bits are n plus twice the exponent's bias.
-  const float offset = 0x1.8p23f + 254.0f;
-  const Real sum = v_multiply_add(a, splat(1.44269504f), splat(offset)), n = sum - offset;
-  // The first part of log 2 has so few bits that its product is exact.
-  Real rest = v_multiply_add(n, splat(-0.693359375f), a);
-  rest = v_multiply_add(n, splat(2.12194440e-4f), rest);
-  // Fitted for the least relative error within log 2 / 2 of zero.
-  Real series = v_multiply_add(splat(0.00138144672f), rest, splat(0.00836878084f));
-  series = v_multiply_add(series, rest, splat(0.0416683927f));
-  series = v_multiply_add(series, rest, splat(0.166665196f));
-  series = v_multiply_add(series, rest, splat(0.49999994f));
-  series = v_multiply_add(series, rest, splat(1.0f));
-  series = v_multiply_add(series, rest, splat(1.0f));
+  const Real rest = exp_rest(a), one = splat(1.0f);
+  const Real power = v_multiply_add(v_multiply_add(exp_series(rest), rest, one), rest, one);
   // 2^n may be out of range where the result is not, so it comes in two halves.
-  const Bits half = Bits(sum) >> 1;
-  return series * Real(half << 23) * Real((Bits(sum) - half) << 23);
+  const Bits biased = Bits(exp_sum(a)), half = biased >> 1;
+  return power * Real(half << 23) * Real((biased - half) << 23);
+}
+
+DVM_INLINE Real v_expm1(Real a) {
+  a = a < -20.0f ? -20.0f : a;
+  a = a > 89.0f ? 89.0f : a;
+  const Real rest = exp_rest(a), excess = v_multiply_add(exp_series(rest), rest * rest, rest);
+  const Real half_scale = Real((Bits(exp_sum(a)) - 128u) << 23);  // 2^n may be out of range
+  const Real half = v_multiply_add(half_scale, excess, half_scale - 0.5f);
+  return v_abs(a) < 0x1p-25f ? a : half + half;
 }
 
 // SLEEF's fmod is undefined for large quotients.
@@ -130,9 +149,6 @@ X(ceil, ceil)
 X(trunc, trunc)
 X(round, nearbyint)
 #undef X
-
-DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
-DVM_INLINE Doubles v_abs(Doubles a) { return Doubles(Words(a) & INT64_MAX); }
 
 template <class V>
 DVM_INLINE V v_copysign(V a, V b) {

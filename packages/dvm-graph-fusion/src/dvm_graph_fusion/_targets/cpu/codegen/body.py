@@ -84,8 +84,7 @@ class Body:
 
         def masked() -> Sequence[Value] | None:
             count = writer.integer("sub", stop, start)
-            counts = writer.splat(writer.cast("trunc", Value("i64", str(count)), "i32"))
-            mask = writer.compare("icmp slt", writer.constants("i32", range(self.width)), counts)
+            mask = writer.compare("icmp slt", writer.lane_numbers(), writer.lanes_of(count))
             return visit(Lanes(start, count, mask))
 
         if not self.form.has_tail:

@@ -84,25 +84,43 @@ class Memory:
         writer, kind = self.writer, self._kind(operand)
         if kind is not Place.POSITION:
             return self.arithmetic.widen(kind, self._read(operand, starts, lanes))
-        start = writer.splat(writer.cast("trunc", Value("i64", str(starts[operand])), "i32"))
-        positions = writer.binary("add", start, self._offsets(operand, lanes, "i32"))
+        stride = self._lane_stride(operand)
+        first = writer.integer("add", starts[operand], writer.integer("mul", lanes.first, stride))
+        steps = writer.binary("mul", writer.lanes_of(stride), writer.lane_numbers())
+        positions = writer.binary("add", writer.lanes_of(first), steps)
         return Typed(FLOAT, writer.cast("sitofp", positions, writer.vector("float")))
+
+    def lane_starts(
+        self, operand: int, start: Integer, lanes: Lanes, stride: Integer | None = None
+    ) -> list[Integer]:
+        """The address of each lane. A tail repeats its last one."""
+        writer, integer = self.writer, self.writer.integer
+        step = integer("mul", stride or self._lane_stride(operand), self.item_size(operand))
+        first, last = (
+            integer("add", start, integer("mul", lanes.first, step)),
+            integer("sub", lanes.size, 1),
+        )
+        numbers = [writer.least(n, last) if lanes.mask else n for n in range(writer.width)]
+        return [integer("add", first, integer("mul", step, number)) for number in numbers]
 
     def store(self, operand: int, value: Typed, starts: Starts, lanes: Lanes) -> None:
         writer, stride = self.writer, self.operands[operand].lane_stride
         stored = self.arithmetic.narrow(self._kind(operand), value)
         element = element_of(stored.type)
-        if lanes.size == 1:
+        if lanes.size == 1 or stride == 0:  # Lanes that share a place have the same value.
             writer.store(writer.lane(stored, 0), writer.pointer(element, starts[operand]))
-        elif stride in (0, ANY_STRIDE):
-            places = self._places(element, starts[operand], self._offsets(operand, lanes, "i64"))
-            self._masked("void", "scatter", stored, places, self._mask(lanes))
+        elif stride == ANY_STRIDE:
+            # Backwards, as a tail's spare lanes go where its last one then does.
+            addresses = self.lane_starts(operand, starts[operand], lanes)
+            for number in reversed(range(writer.width)):
+                writer.store(
+                    writer.lane(stored, number), writer.pointer(element, addresses[number])
+                )
         else:
             place, order, mask = self._span(element, starts[operand], stride, lanes)
             stored = stored if stride == 1 else writer.shuffle(stored, order)
             if mask:
-                place = writer.cast("bitcast", place, f"{stored.type}*")
-                self._masked("void", "store", stored, place, mask)
+                self._masked("store", stored, place, mask)
             else:
                 writer.store(stored, place)
 
@@ -128,19 +146,17 @@ class Memory:
         type = writer.vector(element)
         if index and self.operands[index].lane_stride:
             offsets = self._looked_up(operand, starts, lanes)
-            offsets = writer.binary("add", offsets, self._offsets(operand, lanes, "i64"))
-            return self._gather(self._places(element, start, offsets), lanes)
+            places = [
+                writer.integer("add", address, writer.lane(offsets, number).text)
+                for number, address in enumerate(self.lane_starts(operand, start, lanes))
+            ]
+            return self._gather(element, places)
         if index:
-            offset = self._looked_up_once(operand, starts)
-            start = writer.integer(
-                "add", start, writer.integer("mul", offset, self.item_size(operand))
-            )
+            start = writer.integer("add", start, self._looked_up_once(operand, starts))
         if stride == 0:
             return writer.splat(writer.load(element, writer.pointer(element, start)))
         if stride == ANY_STRIDE:
-            return self._gather(
-                self._places(element, start, self._offsets(operand, lanes, "i64")), lanes
-            )
+            return self._gather(element, self.lane_starts(operand, start, lanes))
 
         place, order, mask = self._span(element, start, stride, lanes)
         if stride == 2 and not lanes.mask:
@@ -152,8 +168,7 @@ class Memory:
             return writer.shuffle(writer.load(type, place), picked, writer.load(type, second))
         span = f"<{len(order)} x {element}>"
         if mask:
-            zeros, place = Value(span, "zeroinitializer"), writer.cast("bitcast", place, f"{span}*")
-            found = self._masked(span, "load", zeros, place, mask)
+            found = self._masked("load", Value(span, "zeroinitializer"), place, mask)
         else:
             found = writer.load(span, place)
         if stride == 1:
@@ -177,36 +192,31 @@ class Memory:
             )
         # In the mask, the lane after the last is one that is off.
         used = [n for lane in numbers for n in (lane, writer.width)]
-        mask = writer.shuffle(self._mask(lanes), used, writer.constant("i1", 0))
+        mask = writer.shuffle(
+            lanes.mask or writer.constant("i1", 1), used, writer.constant("i1", 0)
+        )
         return writer.pointer(element, start, first), [n // 2 for n in range(len(used))], mask
 
-    def _offsets(self, operand: int, lanes: Lanes, element: str) -> Value:
-        """Of each lane from the row's start, in elements."""
-        writer, stride = self.writer, self.operands[operand].lane_stride
-        if stride == 0:
-            return writer.constant(element, 0)
-        if stride == ANY_STRIDE:
-            stride = self.of_operand(operand, "lane_stride")
-        first, step = (
-            writer.splat(writer.cast("trunc", Value("i64", str(number)), element))
-            for number in (writer.integer("mul", lanes.first, stride), stride)
-        )
-        within = writer.binary("mul", step, writer.constants(element, range(writer.width)))
-        return writer.binary("add", first, within)
+    def _lane_stride(self, operand: int) -> Integer:
+        stride = self.operands[operand].lane_stride
+        return self.of_operand(operand, "lane_stride") if stride == ANY_STRIDE else stride
+
+    def _index_step(self, operand: int) -> Integer:
+        stride = self.of_operand(operand, "index_stride")
+        return self.writer.integer("mul", stride, self.item_size(operand))
 
     def _looked_up(self, operand: int, starts: Starts, lanes: Lanes) -> Value:
-        """What the index adds in each lane. That is nothing if it is out of range."""
+        """The bytes that the index adds in each lane. That is nothing if it is out of range."""
         writer = self.writer
         places = self.load(self.operands[operand].index, starts, lanes).value
-        size, stride = (
-            writer.splat(Value("i64", str(self.of_operand(operand, name))))
-            for name in ("index_size", "index_stride")
-        )
-        # A tail's other lanes hold 0, which is in range.
+        size = writer.splat(Value("i64", str(self.of_operand(operand, "index_size"))))
+        # A tail's other lanes hold 0, or a copy of its last one.
         is_outside = writer.compare("icmp uge", places, size)
         self._note_misses(writer.cast("bitcast", is_outside, f"i{writer.width}"))
         places = writer.select(is_outside, writer.constant("i64", 0), places)
-        return writer.binary("mul", places, stride)
+        return writer.binary(
+            "mul", places, writer.splat(Value("i64", str(self._index_step(operand))))
+        )
 
     def _looked_up_once(self, operand: int, starts: Starts) -> Integer:
         writer, index = self.writer, self.operands[operand].index
@@ -216,29 +226,26 @@ class Memory:
         is_outside = writer.test("uge", place.text, self.of_operand(operand, "index_size"))
         self._note_misses(is_outside)
         place = writer.select(is_outside, Value("i64", "0"), place)
-        return writer.integer("mul", place.text, self.of_operand(operand, "index_stride"))
+        return writer.integer("mul", place.text, self._index_step(operand))
 
     def _note_misses(self, misses: Value) -> None:
         writer = self.writer
         before = writer.load("i32", self.missed)
         writer.store(writer.binary("or", before, writer.cast("zext", misses, "i32")), self.missed)
 
-    def _places(self, element: str, start: Integer, offsets: Value) -> Value:
-        instruction = f"getelementptr {element}, {self.writer.pointer(element, start)}, {offsets}"
-        return self.writer.emit(self.writer.vector(f"{element}*"), instruction)
+    def _gather(self, element: str, addresses: list[Integer]) -> Value:
+        """One by one. The processors' instructions for it are often several times slower."""
+        writer = self.writer
+        vector = Value(writer.vector(element), "undef")
+        for number, address in enumerate(addresses):
+            lane = writer.load(element, writer.pointer(element, address))
+            vector = writer.emit(vector.type, f"insertelement {vector}, {lane}, i32 {number}")
+        return vector
 
-    def _gather(self, places: Value, lanes: Lanes) -> Value:
-        zeros = Value(places.type.replace("*", ""), "zeroinitializer")
-        return self._masked(zeros.type, "gather", zeros, places, self._mask(lanes))
-
-    def _mask(self, lanes: Lanes) -> Value:
-        return lanes.mask or self.writer.constant("i1", 1)
-
-    def _masked(self, result: str, action: str, vector: Value, place: Value, mask: Value) -> Value:
-        """``vector`` is what is written, or what is read where the mask is off."""
-        is_one_pointer = place.type.endswith("*")
-        suffix = f"p0{mangled(vector.type)}" if is_one_pointer else mangled(place.type)
-        access = place, Value("i32", "1"), mask
-        arguments = (vector, *access) if result == "void" else (*access, vector)
-        name = f"masked.{action}.{mangled(vector.type)}.{suffix}"
-        return self.writer.intrinsic(result, name, *arguments)
+    def _masked(self, action: str, vector: Value, place: Value, mask: Value) -> Value:
+        """``vector`` is what is stored, or what is loaded where the mask is off."""
+        access = self.writer.cast("bitcast", place, f"{vector.type}*"), Value("i32", "1"), mask
+        name = f"masked.{action}.{mangled(vector.type)}.p0{mangled(vector.type)}"
+        if action == "store":
+            return self.writer.intrinsic("void", name, vector, *access)
+        return self.writer.intrinsic(vector.type, name, *access, vector)

@@ -62,22 +62,17 @@ class Bands:
 
     def _transpose(self, first: Integer, lanes: Lanes, lane_in_slot: Integer) -> None:
         writer, memory, width = self.writer, self.memory, self.body.width
-        top, integer = self._top(first), writer.integer
+        top = self._top(first)
         for node, slots in self.slots.items():
-            element, start = memory.element(node.subject), self.block.starts[node.subject]
-            stride, vectors = memory.of_operand(node.subject, "lane_stride"), []
-            for number in range(width):
-                # A tail repeats its last lane.
-                lane = writer.least(number, integer("sub", lanes.size, 1)) if lanes.mask else number
-                offset = integer(
-                    "add", integer("mul", integer("add", lanes.first, lane), stride), top
+            operand, vectors = node.subject, []
+            element, stride = memory.element(operand), memory.of_operand(operand, "lane_stride")
+            for start in memory.lane_starts(operand, self.block.starts[operand], lanes, stride):
+                vectors.append(
+                    writer.load(writer.vector(element), writer.pointer(element, start, top))
                 )
-                place = writer.pointer(element, start, offset)
                 if self.body.form.prefetches:  # for the next band
-                    memory.prefetch(
-                        writer.pointer(element, start, integer("add", offset, width)), level=2
-                    )
-                vectors.append(writer.load(writer.vector(element), place))
+                    below = writer.integer("add", top, width)
+                    memory.prefetch(writer.pointer(element, start, below), level=2)
             for slot, vector in zip(slots, self._transposed(vectors), strict=True):
                 writer.store(vector, writer.pointer(element, slot, lane_in_slot))
 

@@ -100,6 +100,13 @@ class Writer:
         lanes = f"{self.vector('i32')} zeroinitializer"
         return self.emit(type, f"shufflevector {first}, {type} undef, {lanes}")
 
+    def lanes_of(self, number: Integer) -> Value:
+        """As 32-bit integers."""
+        return self.splat(self.cast("trunc", Value("i64", str(number)), "i32"))
+
+    def lane_numbers(self) -> Value:
+        return self.constants("i32", range(self.width))
+
     def call(self, type: str, function: str, *arguments: Value) -> Value:
         instruction = f"call {type} {function}({', '.join(map(str, arguments))})"
         if type != "void":
@@ -137,6 +144,8 @@ class Writer:
     def integer(self, opcode: str, a: Integer, b: Integer) -> Integer:
         if (opcode, b) in (("add", 0), ("sub", 0), ("mul", 1), ("udiv", 1)):
             return a
+        if opcode == "mul" and 0 in (a, b):
+            return 0
         if isinstance(a, int) and isinstance(b, int) and opcode in _FOLDED:
             return _FOLDED[opcode](a, b)
         return self.emit("i64", f"{opcode} i64 {a}, {b}").text
@@ -232,10 +241,7 @@ def element_of(vector: str) -> str:
 def mangled(vector: str) -> str:
     """A vector type, as it is in the name of an intrinsic."""
     lanes, _, element = vector[1:-1].partition(" x ")
-    name = element.removesuffix("*")
-    return (
-        f"v{lanes}{'p0' * (name != element)}{ {'float': 'f32', 'double': 'f64'}.get(name, name) }"
-    )
+    return f"v{lanes}" + {"float": "f32", "double": "f64"}.get(element, element)
 
 
 def _literal(element: str, number: float) -> str:

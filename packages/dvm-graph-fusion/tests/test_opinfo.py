@@ -25,6 +25,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -52,6 +53,7 @@ TWO_LOOPS = [
     f"{name}_backward"
     for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink", "logit")
 ]
+SAVED_RESULTS = {"linalg_vector_norm"}
 NO_WORK = ("aten.new_empty", "aten._local_scalar_dense")
 REFUSALS = (RuntimeError, ValueError, ZeroDivisionError)
 
@@ -299,7 +301,7 @@ def run(op, call, function, tensors, exceptions):
         return "Python reads a value"
     results = tree_leaves(fused(*tensors))
     if not adds_by_atomics(fused, results):
-        compare(op, call, function, tensors, results)
+        compare(op, call, function, tensors, results, fused.left)
     return outcome_of(fused, exceptions, call)
 
 
@@ -324,6 +326,32 @@ class OneLoop(TorchDispatchMode):
         return op(*tree_map_only(torch.Tensor, lambda x: torch.stack([x] * 128), args))[0]
 
 
+class WithItsOperandsDtype(TorchFunctionMode):
+    """The last argument of softmax's backward must match its tensors."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._softmax_backward_data:
+            args = (*args[:3], args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+class RoundingOnly(TorchDispatchMode):
+    """In a float64 run, these ops work in 16 bits."""
+
+    def __init__(self, names, dtype):
+        super().__init__()
+        self.names, self.dtype = names, dtype
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op._opname not in self.names:
+            return op(*args, **(kwargs or {}))
+        return floats_as(torch.float64, op(*floats_as(self.dtype, args), **(kwargs or {})))
+
+
+def floats_as(dtype, tree):
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+
+
 def is_within_eagers_error(ours, eager, truth):
     """A 16-bit gradient is a sum of several rounded steps, which we round at fewer places.
 
@@ -333,16 +361,14 @@ def is_within_eagers_error(ours, eager, truth):
     return (ours.double() - truth).abs() <= worst
 
 
-def compare(op, call, function, tensors, actual):
+def compare(op, call, function, tensors, actual, left):
     is_backward = any(tensor.requires_grad for tensor in tensors_in(call))
     expected = tree_leaves(function(*tensors))
     for number, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
 
         def precise(number=number):
-            doubles = [t.double() if t.is_floating_point() else t for t in tensors]
-            if op.name == "_softmax_backward_data" and len(doubles) == 2:
-                return op(*doubles, call[0][2], torch.float64)  # Its last argument must match them.
-            return tree_leaves(function(*doubles))[number].double()
+            with WithItsOperandsDtype():
+                return tree_leaves(function(*floats_as(torch.float64, tensors)))[number].double()
 
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), call
         good = is_acceptable(ours, eager, precise)
@@ -351,6 +377,12 @@ def compare(op, call, function, tensors, actual):
                 good |= is_acceptable(ours, tree_leaves(function(*tensors))[number], precise)
         if is_backward and eager.element_size() == 2 and not good.all():
             good |= is_within_eagers_error(ours, eager, precise())
+        if is_backward and eager.element_size() == 2 and not good.all():
+            # A formula may magnify the rounding of a saved norm, or of an op that is left to ATen.
+            rounded = {name.split(".")[1] for name in left} | SAVED_RESULTS
+            with RoundingOnly(rounded, eager.dtype):
+                from_rounded = precise()
+            good |= is_acceptable(ours, from_rounded.to(eager.dtype), from_rounded.clone)
         if op.name in INFINITY_FOR_NAN:
             good |= eager.isnan() & ours.isinf()
         if op.name == "nn.functional.rms_norm" and eager.is_cuda:

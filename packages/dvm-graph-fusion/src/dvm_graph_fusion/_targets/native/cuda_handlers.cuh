@@ -43,10 +43,17 @@ ON(SQUARE) {
   FOR_EACH(e, E) acc[e] *= acc[e];
 }
 
+ON(FOLD_PRODUCTS) fold_products(argument, next_word());
+
 ON(ACROSS) {
   const auto add = [](float a, float b) { return a + b; };
   const float total = row_total(own_total(0.0f, add), add);
   FOR_EACH(e, E) acc[e] = total;
+}
+
+ON(DIVIDE_BY_SINGLE) {
+  const Divisor divisor(as_float(unsigned(single(argument))));
+  FOR_EACH(e, E) acc[e] = divisor.divide(acc[e]);
 }
 
 ON(SPREAD) {

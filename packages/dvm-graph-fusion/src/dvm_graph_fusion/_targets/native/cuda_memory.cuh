@@ -100,6 +100,11 @@ struct Lanes {
   int vector, threads, remaining;
   DVM_MEMBER int of(int e) const { return (e & -vector) * threads + (e & (vector - 1)); }
   DVM_MEMBER bool has(int e) const { return of(e) < remaining; }
+  // Unless it has all E.
+  DVM_MEMBER int count() const {
+    const int period = vector * threads, whole = remaining / period;
+    return whole * vector + min(remaining - whole * period, vector);
+  }
 };
 
 template <int Size>
@@ -261,12 +266,12 @@ struct Cursor {
     char* const first = reinterpret_cast<char*>(operand.address);
     char* const address = first + (row_offset(operand) + first_lane) * Size;
     load_runs<V, Size>(planes, address, is_reused);
-#ifdef X_PREFETCH
-    if (k.mode == MODE_COLUMN && k.rank == 2 && !is_reused && loop + X_PREFETCH * k.splits * k.tile_rows < k.loops)
-      for_each_run<V, Size>(address + X_PREFETCH * k.splits * k.tile_rows * operand.strides[1] * Size, [&](int, char* from) {
+    // A block that waits at a barrier in each round keeps memory busy by asking for the next.
+    const Int ahead = k.splits * k.tile_rows;
+    if (DVM_PREFETCHES && !is_reused && loop + ahead < k.loops)
+      for_each_run<V, Size>(address + ahead * operand.strides[1] * Size, [](int, char* from) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
       });
-#endif
   }
 
   template <int V, int Size>

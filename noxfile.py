@@ -285,6 +285,7 @@ def sanitizers(session: nox.Session) -> None:
         "indexing",
         "dtypes",
         "lists",
+        "cpu_builds",
     )
     files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
     files += [DVM.folder / "tests/fuse" / f"test_fuse_{name}.py" for name in ("guards", "shortcut")]

@@ -1,6 +1,8 @@
 """A hot CPU kernel's build must run, and must give the interpreter's bits."""
 
+import ctypes
 import itertools
+import mmap
 import random
 from dataclasses import replace
 
@@ -41,14 +43,21 @@ def bits(tensor):
     return tensor.view(INTEGERS[tensor.itemsize])
 
 
-def copied(tensor):
-    """With its strides, gaps and offset."""
-    storage = tensor.untyped_storage().clone()
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+def copied(tensor, at_start=False):
+    """With its strides, between pages that cannot be touched: no sanitizer sees into a build."""
+    data, page = tensor.new_empty(0).set_(tensor.untyped_storage()), mmap.PAGESIZE
+    room = -(-data.nbytes // page) * page
+    memory = mmap.mmap(-1, room + 2 * page)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (address, address + page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
+    offset = page if at_start else page + room - data.nbytes
+    copy = torch.frombuffer(memory, dtype=data.dtype, count=len(data), offset=offset).copy_(data)
+    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def outcome(run, args):
-    args = [copied(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+def outcome(run, args, at_start=False):
+    args = [copied(arg, at_start) for arg in args]
     try:
         results = run(*args)
     except (IndexError, RuntimeError) as error:
@@ -58,6 +67,7 @@ def outcome(run, args):
 
 def assert_builds_agree(run, args, launches):
     """``launches`` gives the kernels of the last call. Returns the results and the arguments."""
+    builds.cpu_builds().wait()
     native().forget_cpu_builds()
     builds.cpu_builds().builds.clear()
     before = native().count_built_launches()
@@ -65,6 +75,7 @@ def assert_builds_agree(run, args, launches):
     assert native().count_built_launches() == before
     with builds.cpu_builds().at_once():
         outcome(run, args)
+    outcome(run, args, at_start=True)
     before = native().count_built_launches()
     actual = outcome(run, args)
     built = native().count_built_launches() - before

@@ -12,6 +12,7 @@ from ..._ir.sizes import argument, contiguous_strides
 from ..machine import MachineRunner, NativeStack
 from ..target import EagerKernels, Runner, Target
 from . import onednn
+from .builds import cpu_builds
 from .products import Multiplier
 from .tiling import tile_for_cpu
 
@@ -44,23 +45,27 @@ class CpuRunner(MachineRunner):
         super().__init__(program, tile_for_cpu)
 
     def device_arguments(self) -> tuple[Any, ...]:
-        return (_compat.direct_allocator("cpu"),)
+        specialize = cpu_builds().request if self.program.specialize else None
+        return _compat.direct_allocator("cpu"), None, 0, specialize
 
     def multiplier(self) -> Callable[..., torch.Tensor]:
-        return Multiplier(_contiguous_copy) if onednn.IS_FASTER else super().multiplier()
+        if not onednn.IS_FASTER:
+            return super().multiplier()
+        return Multiplier(functools.partial(_contiguous_copy, self.program.specialize))
 
     def native_stacks(self, plan: Plan) -> list[NativeStack]:
         return [[(launch.bytecode, 0) for launch in plan.launches]]
 
 
-def _contiguous_copy(matrix: torch.Tensor) -> torch.Tensor:
+def _contiguous_copy(specialize: bool, matrix: torch.Tensor) -> torch.Tensor:
     """PyTorch would transpose on one thread, and without vectors."""
-    return _copier()(*matrix.shape, matrix)[0]
+    return _copier(specialize)(*matrix.shape, matrix)[0]
 
 
 @functools.cache
-def _copier() -> Callable[..., tuple[torch.Tensor, ...]]:
+def _copier(specialize: bool) -> Callable[..., tuple[torch.Tensor, ...]]:
     shape = (argument(0), argument(1))
     symbols = [Value("symbol", (), (), INT64, (position,)) for position in range(2)]
     values = (*symbols, Value("tensor", (), shape, FLOAT32, (2,)))
-    return CpuRunner(Program("cpu", values, (Output(2, contiguous_strides(shape)),))).callable()
+    outputs = (Output(2, contiguous_strides(shape)),)
+    return CpuRunner(Program("cpu", values, outputs, specialize=specialize)).callable()

@@ -49,7 +49,10 @@ void link_math(void* libtorch, void* libmvec) {
   DVM_UNARY_MATH(X)
   DVM_BINARY_MATH(X)
 #undef X
-  // glibc's are three to five times as fast. Its exp is not: it leaves SIMD for masked scores.
+  // These take half the time. They are what Inductor calls.
+  link_function(v_linked_sin<Real>, libtorch, "Sleef_sinf%d_u35", WIDTH);
+  link_function(v_linked_cos<Real>, libtorch, "Sleef_cosf%d_u35", WIDTH);
+  // glibc's are three to five times as fast.
 #define X(name) link_function(v_linked_##name<Real>, libmvec, MVEC_NAME, #name);
   X(tanh)
   X(erf)
@@ -58,6 +61,73 @@ void link_math(void* libtorch, void* libmvec) {
   X(asinh)
   X(acosh)
 #undef X
+}
+
+void* linked_function(const std::string& wanted, Type type) {
+#define X(name, accuracy)                                                        \
+  if (wanted == "v_" #name)                                                      \
+    return type == TYPE_FLOAT32 ? reinterpret_cast<void*>(v_linked_##name<Real>) \
+                                : reinterpret_cast<void*>(v_linked_##name<Doubles>);
+  DVM_UNARY_MATH(X)
+  DVM_BINARY_MATH(X)
+#undef X
+  return nullptr;
+}
+
+DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
+DVM_INLINE Doubles v_abs(Doubles a) { return Doubles(Words(a) & INT64_MAX); }
+
+// It rounds once, except on an x86 processor without AVX2.
+DVM_INLINE Real v_multiply_add(Real a, Real b, Real c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  for (int lane = 0; lane < WIDTH; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// The commonest functions are our own, so that they need no call. They take e^a as 2^n * e^rest.
+// The last place of this sum is worth 1, so its low bits are n plus twice the exponent's bias.
+constexpr double EXP_OFFSET = 0x1.8p23 + 254;
+DVM_INLINE Real exp_sum(Real a) { return v_multiply_add(a, splat(1.44269504f), splat(EXP_OFFSET)); }
+
+DVM_INLINE Real exp_rest(Real a) {
+  const Real n = exp_sum(a) - float(EXP_OFFSET);
+  // The first part of log 2 has so few bits that its product is exact.
+  return v_multiply_add(n, splat(2.12194440e-4f), v_multiply_add(n, splat(-0.693359375f), a));
+}
+
+// (e^a - 1 - a) / a^2, fitted for the least relative error of e^a within log 2 / 2 of zero.
+DVM_INLINE Real exp_series(Real a) {
+  Real series = v_multiply_add(splat(0.00138144672f), a, splat(0.00836878084f));
+  series = v_multiply_add(series, a, splat(0.0416683927f));
+  series = v_multiply_add(series, a, splat(0.166665196f));
+  return v_multiply_add(series, a, splat(0.49999994f));
+}
+
+DVM_INLINE Real v_exp(Real a) {
+  // At the lower end the powers below are zero, so masked scores meet no slow subnormal.
+  a = a < -176.0f ? -176.0f : a;
+  a = a > 89.0f ? 89.0f : a;
+  const Real rest = exp_rest(a), one = splat(1.0f);
+  const Real power = v_multiply_add(v_multiply_add(exp_series(rest), rest, one), rest, one);
+  // 2^n may be out of range where the result is not, so it comes in two halves.
+  const Bits biased = Bits(exp_sum(a)), half = biased >> 1;
+  return power * Real(half << 23) * Real((biased - half) << 23);
+}
+
+DVM_INLINE Real v_expm1(Real a) {
+  a = a < -20.0f ? -20.0f : a;
+  a = a > 89.0f ? 89.0f : a;
+  const Real rest = exp_rest(a), excess = v_multiply_add(exp_series(rest), rest * rest, rest);
+  const Real half_scale = Real((Bits(exp_sum(a)) - 128u) << 23);  // 2^n may be out of range
+  const Real half = v_multiply_add(half_scale, excess, half_scale - 0.5f);
+  return v_abs(a) < 0x1p-25f ? a : half + half;
 }
 
 // SLEEF's fmod is undefined for large quotients.
@@ -79,9 +149,6 @@ X(ceil, ceil)
 X(trunc, trunc)
 X(round, nearbyint)
 #undef X
-
-DVM_INLINE Real v_abs(Real a) { return Real(Bits(a) & 0x7fffffffu); }
-DVM_INLINE Doubles v_abs(Doubles a) { return Doubles(Words(a) & INT64_MAX); }
 
 template <class V>
 DVM_INLINE V v_copysign(V a, V b) {
@@ -109,4 +176,19 @@ DVM_INLINE T v_minimum(T a, T b) {
 DVM_INLINE Real v_max_abs(Real a, Real b) {
   const Whole left = Whole(v_abs(a)), right = Whole(v_abs(b));
   return Real(left > right ? left : right);
+}
+
+// Where two NaNs meet, the result depends on the order that a compiler gave the operands. So
+// arithmetic gives only the standard NaN, and a kernel's build can have the interpreter's bits.
+DVM_INLINE Int with_standard_nans(Int a) { return a; }
+template <class V>
+DVM_INLINE V with_standard_nans(V a) {
+  return a != a ? NAN : a;
+}
+
+template <int Opcode, class V>
+DVM_INLINE V result_of(V a) {
+#define X(OPCODE) Opcode == OPCODE ||
+  return DVM_NAN_KEEPERS(X) false ? a : with_standard_nans(a);
+#undef X
 }

@@ -96,10 +96,8 @@ class Memory:
         """The address of each lane. A tail repeats its last one."""
         writer, integer = self.writer, self.writer.integer
         step = integer("mul", stride or self._lane_stride(operand), self.item_size(operand))
-        first, last = (
-            integer("add", start, integer("mul", lanes.first, step)),
-            integer("sub", lanes.size, 1),
-        )
+        first = integer("add", start, integer("mul", lanes.first, step))
+        last = integer("sub", lanes.size, 1)
         numbers = [writer.least(n, last) if lanes.mask else n for n in range(writer.width)]
         return [integer("add", first, integer("mul", step, number)) for number in numbers]
 
@@ -113,9 +111,8 @@ class Memory:
             # Backwards, as a tail's spare lanes go where its last one then does.
             addresses = self.lane_starts(operand, starts[operand], lanes)
             for number in reversed(range(writer.width)):
-                writer.store(
-                    writer.lane(stored, number), writer.pointer(element, addresses[number])
-                )
+                place = writer.pointer(element, addresses[number])
+                writer.store(writer.lane(stored, number), place)
         else:
             place, order, mask = self._span(element, starts[operand], stride, lanes)
             stored = stored if stride == 1 else writer.shuffle(stored, order)
@@ -161,9 +158,8 @@ class Memory:
         place, order, mask = self._span(element, start, stride, lanes)
         if stride == 2 and not lanes.mask:
             # The second vector starts an element early, so that it ends with the last lane.
-            second = writer.emit(
-                place.type, f"getelementptr {element}, {place}, i64 {writer.width - 1}"
-            )
+            offset = writer.integer("add", writer.integer("mul", lanes.first, 2), writer.width - 1)
+            second = writer.pointer(element, start, offset)
             picked = [2 * n + (2 * n >= writer.width) for n in range(writer.width)]
             return writer.shuffle(writer.load(type, place), picked, writer.load(type, second))
         span = f"<{len(order)} x {element}>"
@@ -185,16 +181,12 @@ class Memory:
             return writer.pointer(element, start, first), list(numbers), lanes.mask
         if stride == -1:
             place = writer.pointer(element, start, writer.integer("sub", first, writer.width - 1))
-            return (
-                place,
-                list(numbers[::-1]),
-                lanes.mask and writer.shuffle(lanes.mask, numbers[::-1]),
-            )
+            backwards = list(numbers[::-1])
+            return place, backwards, lanes.mask and writer.shuffle(lanes.mask, backwards)
         # In the mask, the lane after the last is one that is off.
         used = [n for lane in numbers for n in (lane, writer.width)]
-        mask = writer.shuffle(
-            lanes.mask or writer.constant("i1", 1), used, writer.constant("i1", 0)
-        )
+        off, on = (writer.constant("i1", bit) for bit in (0, 1))
+        mask = writer.shuffle(lanes.mask or on, used, off)
         return writer.pointer(element, start, first), [n // 2 for n in range(len(used))], mask
 
     def _lane_stride(self, operand: int) -> Integer:
@@ -214,9 +206,8 @@ class Memory:
         is_outside = writer.compare("icmp uge", places, size)
         self._note_misses(writer.cast("bitcast", is_outside, f"i{writer.width}"))
         places = writer.select(is_outside, writer.constant("i64", 0), places)
-        return writer.binary(
-            "mul", places, writer.splat(Value("i64", str(self._index_step(operand))))
-        )
+        step = writer.splat(Value("i64", str(self._index_step(operand))))
+        return writer.binary("mul", places, step)
 
     def _looked_up_once(self, operand: int, starts: Starts) -> Integer:
         writer, index = self.writer, self.operands[operand].index

@@ -67,9 +67,8 @@ class Bands:
             operand, vectors = node.subject, []
             element, stride = memory.element(operand), memory.of_operand(operand, "lane_stride")
             for start in memory.lane_starts(operand, self.block.starts[operand], lanes, stride):
-                vectors.append(
-                    writer.load(writer.vector(element), writer.pointer(element, start, top))
-                )
+                place = writer.pointer(element, start, top)
+                vectors.append(writer.load(writer.vector(element), place))
                 if self.body.form.prefetches:  # for the next band
                     below = writer.integer("add", top, width)
                     memory.prefetch(writer.pointer(element, start, below), level=2)
@@ -98,9 +97,8 @@ class Bands:
         def row(number: Integer, _: list[Value]) -> None:
             starts = memory.moved(self.block.starts, self.steps, number)
             for node, slots in self.slots.items():
-                slot = integer(
-                    "add", slots[0], integer("mul", integer("sub", number, top), slot_bytes)
-                )
+                offset = integer("mul", integer("sub", number, top), slot_bytes)
+                slot = integer("add", slots[0], offset)
                 skipped = integer("mul", first_lane, memory.item_size(node.subject))
                 starts[node.subject] = integer("sub", slot, skipped)
             visit(self.block.inner(starts))

@@ -95,6 +95,23 @@ def test_a_loss_holds_no_float32_logits(in_pieces, device, route, reduction):
     assert {allocation.dtype for allocation in large} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize("route", ["backend", "fuse"])
+@pytest.mark.parametrize("written", ["result", "its data", "input"])
+def test_logits_may_be_written_before_the_backward(route, written):
+    def loss_of(x, labels):
+        logits = x if written == "input" else x * 2
+        return F.cross_entropy(logits.float(), labels), logits.detach()
+
+    leaf, labels = sample((8, 300), torch.bfloat16).requires_grad_(), torch.randint(300, (8,))
+    gradients = []
+    for function in (compiled(loss_of, route), loss_of):
+        loss, logits = function(leaf + 1, labels)
+        (logits.data if written == "its data" else logits).div_(0.1)
+        gradients.append(torch.autograd.grad(loss, leaf))
+    assert_same(*gradients)
+    assert "_log_softmax_backward_data" in fused_ops()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_two_matrices_rows_share_one_pass(device):
     def divergence(a, b):

@@ -2,8 +2,10 @@
 
 import gc
 import multiprocessing
+import os
 import random
 import sys
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
@@ -174,6 +176,31 @@ def test_a_forked_worker():
     worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
     worker.start()
     worker.join(120)
+    assert worker.exitcode == 0
+
+
+def test_a_fork_while_another_thread_compiles(monkeypatch):
+    x, parent = sample((9,)), os.getpid()
+    is_compiling, may_go_on = threading.Event(), threading.Event()
+
+    def held_up(runner, make=CpuRunner.callable):
+        if os.getpid() == parent:
+            is_compiling.set()
+            may_go_on.wait()
+        return make(runner)
+
+    def work():
+        torch.set_num_threads(1)
+        sys.exit(0 if torch.equal(Fused(torch.neg, x)(x), -x) else 1)
+
+    monkeypatch.setattr(CpuRunner, "callable", held_up)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(Fused, torch.abs, x)
+        assert is_compiling.wait(60)
+        worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+        worker.start()
+        worker.join(30)
+        may_go_on.set()
     assert worker.exitcode == 0
 
 

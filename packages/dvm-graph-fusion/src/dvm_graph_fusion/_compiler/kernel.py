@@ -1,6 +1,5 @@
 """A kernel: one loop nest over scalar operations, for any value of the sizes."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from .._ir.dtypes import RAW_BITS, DType, RegisterType
 from .._ir.ops import REDUCTIONS
 from .._ir.sizes import Shape, Size, argument, contiguous_strides, product
+from .._lazy import cached_property
 from .bytecode import Kind
 from .indexing import Form, Index, along, axes_of, combine, substitute
 
@@ -90,7 +90,7 @@ class Kernel:
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
 
-    @functools.cached_property
+    @cached_property
     def wide(self) -> tuple[bool, ...]:
         """For each node, whether it varies along the reduced axes (any axis, if there is none)."""
         wide: list[bool] = []
@@ -104,7 +104,7 @@ class Kernel:
     def is_wide(self, access: Access) -> bool:
         return not self.reduced or bool(access.axes & self.reduced)
 
-    @functools.cached_property
+    @cached_property
     def depth(self) -> tuple[int, ...]:
         """For each node, how many reductions in a row it waits for."""
         depth: list[int] = []
@@ -113,14 +113,14 @@ class Kernel:
             depth.append(waits + (node.op in REDUCTIONS))
         return tuple(depth)
 
-    @functools.cached_property
+    @cached_property
     def single_pass(self) -> bool:
         """Whether no result of a reduction is broadcast back along the reduced axes."""
         late = [store.node for store in self.stores if self.is_wide(store.access)]
         late += [node.args[0] for node in self.nodes if node.op in REDUCTIONS]
         return not any(self.depth[node] for node in late)
 
-    @functools.cached_property
+    @cached_property
     def accesses(self) -> tuple[Access, ...]:
         """The stores, the loads, then their indices: the operands of the bytecode, in order."""
         direct = [store.access for store in self.stores]
@@ -131,7 +131,7 @@ class Kernel:
     def scatters(self) -> bool:
         return any(store.access.lookup for store in self.stores)
 
-    @functools.cached_property
+    @cached_property
     def sums_across(self) -> bool:
         return any(node.op == ACROSS for node in self.nodes)
 

@@ -1,11 +1,11 @@
 """``Program``: a fused region as plain immutable data. ``reference.py`` defines its meaning."""
 
-import functools
 import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._lazy import cached_property
 from .dtypes import DType, dtype_named
 from .errors import DeclinedError, MalformedProgramError
 from .ops import OPS
@@ -87,11 +87,11 @@ class Program:
     specialize: bool = False
     """Whether hot CUDA kernels get builds of their own."""
 
-    @functools.cached_property
+    @cached_property
     def arguments(self) -> tuple[Value, ...]:
         return tuple(value for value in self.values if value.op in ARGUMENTS)
 
-    @functools.cached_property
+    @cached_property
     def name(self) -> str:
         return "dvm_" + hashlib.sha256(self.to_json().encode()).hexdigest()[:8]
 

@@ -8,6 +8,7 @@ import torch
 from .. import _compat
 from .._ir.program import Program
 from .._ir.verify import verify
+from .._lazy import cached_property
 from .._targets import Runner, target_for
 from .template import script_for
 
@@ -50,7 +51,7 @@ class Region:
     def __repr__(self) -> str:
         return f"Region({self.name}, {self.device}, {' '.join(self.ops)})"
 
-    @functools.cached_property
+    @cached_property
     def _run(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         self._machine = target_for(self.device).runner(self._program)
         run = self._machine.callable()

@@ -3,11 +3,11 @@
 That saves most registers. A *narrow* register holds one value for all of a thread's elements.
 """
 
-import functools
 import math
 
 from ..._ir.dtypes import FLOAT, DType
 from ..._ir.ops import OPS
+from ..._lazy import cached_property
 from ..bytecode import KIND_NUMBERS, Flag, Instruction, Mode, Place, Register
 from ..kernel import Kernel
 from ..listing import Step, listing, may_swap_operands, with_dot_products, with_widened_loads
@@ -60,7 +60,7 @@ class AccumulatorAssembler(Assembler):
             sources = tuple(sorted(sources, key=lambda register: KIND_NUMBERS[register.kind]))
         return instruction._replace(flags=flags, sources=sources)
 
-    @functools.cached_property
+    @cached_property
     def _narrow_nodes(self) -> set[int]:
         if self.style.mode == Mode.ROW:
             return {node for node, is_wide in enumerate(self.kernel.wide) if not is_wide}
@@ -70,7 +70,7 @@ class AccumulatorAssembler(Assembler):
                 narrow.add(position)
         return narrow
 
-    @functools.cached_property
+    @cached_property
     def _read_from_accumulator(self) -> list[int | None]:
         """For each step, the operand that it finds there, if any."""
         held: int | None = None

@@ -1,6 +1,5 @@
 """The part of a kernel's bytecode that holds for every shape."""
 
-import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 from ..._ir.dtypes import REGISTER_TYPES, RegisterType
 from ..._ir.sizes import evaluate
+from ..._lazy import cached_property
 from ..bytecode import Instruction, KernelRecord
 from ..kernel import Node
 
@@ -26,11 +26,11 @@ class Code:
             record.constants[number] = _word(evaluate(node.attr, args), node.type)
         return record
 
-    @functools.cached_property
+    @cached_property
     def _sizes(self) -> list[tuple[int, Node]]:
         return [(number, node) for number, node in enumerate(self.constants) if node.op == "size"]
 
-    @functools.cached_property
+    @cached_property
     def _without_sizes(self) -> KernelRecord:
         record = KernelRecord(
             registers=self.registers,

@@ -5,12 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import _compat, _report
 from ..._frontend.channels_last import use_channels_last
-from ..._frontend.description import describe
-from ..._frontend.effects import before_views, op_name
 from ..._frontend.lists import expand_lists
 from ..._frontend.pooling_offsets import use_pooling_offsets
 from ..._frontend.rewrite import fuse_graph
@@ -24,9 +21,9 @@ from ..codegen import add_region_call, generate, resolve_negation
 from ..switch import checked_options, current_options
 from . import cudagraphs
 from .aot_autograd import cache_bypass, compile_with_aot_autograd
+from .logits import save_narrow_logits
 
 MODES = ("default", "reduce-overhead")
-_LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 
 
 class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # type: ignore[misc]
@@ -90,17 +87,7 @@ def _prepare_joint_graph(options: Options, graph: torch.fx.Graph) -> None:
             graph.erase_node(node)
     _choose_layouts(graph, options)
     use_pooling_offsets(graph, options.deny)
-    if str(_LOG_SOFTMAX) not in options.deny:
-        _recompute_widened_logits(graph)
-
-
-def _recompute_widened_logits(graph: torch.fx.Graph) -> None:
-    """The 16-bit logits are then saved, and not their float32 log-probabilities."""
-    for node in graph.find_nodes(op="call_function", target=_LOG_SOFTMAX):
-        cast = before_views(node.all_input_nodes[0])
-        logits = cast.all_input_nodes[0] if op_name(cast) == "aten._to_copy.default" else cast
-        if describe(logits).torch_dtype.itemsize < describe(node).torch_dtype.itemsize:
-            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    save_narrow_logits(graph, options.deny)
 
 
 class Backend:

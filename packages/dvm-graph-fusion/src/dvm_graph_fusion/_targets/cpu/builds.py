@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+from ..._lazy import cached_property
 from ..._ledger import LEDGER
 from ..background import Background
 from ..extension import native
@@ -70,7 +71,7 @@ class CpuBuilds:
                 _report(f"failed to build a hot kernel, which stays interpreted: {error!r}")
             self.builds[form] = None
 
-    @functools.cached_property
+    @cached_property
     def _llvm(self) -> Llvm | None:
         try:
             return Llvm()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._lazy import cached_property
 from ..._ledger import LEDGER
 from ..background import Background
 from . import images
@@ -71,11 +72,11 @@ class CudaMachines:
             if images.shipped_image(build, capability) is None:
                 self._start(build)
 
-    @functools.cached_property
+    @cached_property
     def driver(self) -> Driver:
         return Driver(self.device)
 
-    @functools.cached_property
+    @cached_property
     def tiler(self) -> CudaTiler:
         return CudaTiler(self.driver.processors, self.driver.shared_bytes)
 

@@ -11,6 +11,7 @@ from ... import _compat
 from ..._compiler.plan import Plan
 from ..._ir.errors import DeclinedError
 from ..._ir.program import Program
+from ..._lazy import cached_property
 from ..machine import MachineRunner, NativeStack
 from ..target import EagerKernels, Runner, Target
 from . import builds
@@ -65,7 +66,7 @@ class CudaTarget(Target):
     def runner(self, program: Program) -> Runner:
         return CudaRunner(program, self.machines)
 
-    @functools.cached_property
+    @cached_property
     def _machines_or_reason(self) -> CudaMachines | str:
         if torch.version.hip:
             return "ROCm is not supported"

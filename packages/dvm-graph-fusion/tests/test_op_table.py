@@ -147,7 +147,7 @@ def test_reduction(machine, name, dtype, shape, dims):
 
 
 @pytest.mark.parametrize("machine", CPU_MACHINES, indirect=True)
-@pytest.mark.parametrize(("name", "places"), [("exp", 1.3), ("expm1", 2.0)])
+@pytest.mark.parametrize(("name", "places"), [("exp", 1.3), ("expm1", 2.0), ("erf", 2.0)])
 def test_the_cpus_own_functions_are_right_to_about_the_last_place(machine, name, places):
     x = torch.cat([torch.linspace(-190, 90, 1_000_003), torch.randn(300_000) ** 5])
     (value,) = inputs([x])

@@ -4,6 +4,7 @@
 
 // In a row of up to so many lanes, loops of unknown length would cost as much as the work.
 constexpr Int SHORT_ROW = 128;
+constexpr Int CACHES_HOLD = 1 << 22;  // elements of a few operands, roughly
 
 // LLVM assumes that subnormals are kept, so where they are not its code could give other bits.
 bool flushes_subnormals() {
@@ -43,6 +44,7 @@ bool form_of(const Kernel& k, CpuForm& form) {
   form.has_tail = is_ragged(WIDTH);
   form.has_short_rounds = k.mode == MODE_ROW && k.tile_lanes <= RUN * CHAINS * WIDTH;
   form.has_long_sums = k.mode != MODE_ELEMENTWISE && has_long_sums(k);
+  form.outgrows_caches = k.rows * k.loops * k.lanes >= CACHES_HOLD;
   form.transposed = transposed_loads(k);
   form.prefetches = is_worth_prefetching(k);
 

@@ -55,7 +55,6 @@ void link_math(void* libtorch, void* libmvec) {
   // glibc's are three to five times as fast.
 #define X(name) link_function(v_linked_##name<Real>, libmvec, MVEC_NAME, #name);
   X(tanh)
-  X(erf)
   X(sinh)
   X(cosh)
   X(asinh)
@@ -154,6 +153,25 @@ template <class V>
 DVM_INLINE V v_copysign(V a, V b) {
   return V(Bits(v_abs(a)) | (Bits(b) ^ Bits(v_abs(b))));
 }
+
+// Below 1 this fits erf(a) / a - 1 over a^2, and above it the logarithm of 1 - erf(a).
+DVM_INLINE Real v_erf(Real a) {
+  const Real size = v_abs(a) > 4.0f ? 4.0f : v_abs(a), square = size * size;
+  Real near = v_multiply_add(splat(7.80690316e-05f), square, splat(-0.00079978531f));
+  near = v_multiply_add(near, square, splat(0.0051871622f));
+  near = v_multiply_add(near, square, splat(-0.0268533472f));
+  near = v_multiply_add(near, square, splat(0.112835787f));
+  near = v_multiply_add(near, square, splat(-0.37612626f));
+  near = v_multiply_add(near, square, splat(0.128379166f));
+  Real far = v_multiply_add(splat(0.00018504019f), size, splat(-0.00293461257f));
+  far = v_multiply_add(far, size, splat(0.0217862353f));
+  far = v_multiply_add(far, size, splat(-0.102999233f));
+  far = v_multiply_add(far, size, splat(-0.638267756f));
+  far = v_multiply_add(far, size, splat(-1.12701571f));
+  far = v_multiply_add(far, size, splat(-0.000359481433f));
+  return v_copysign(size < 1.0f ? v_multiply_add(near, size, size) : 1.0f - v_exp(far), a);
+}
+
 template <class V>
 DVM_INLINE V v_rsqrt(V a) {
   return 1.0f / v_sqrt(a);

@@ -31,6 +31,7 @@ class Form(ctypes.Structure):
         ("has_short_rounds", c_longlong),  # of one run
         ("has_long_sums", c_longlong),
         ("prefetches", c_longlong),
+        ("outgrows_caches", c_longlong),
         ("transposed", c_longlong),  # a bit for each such load, whose lane stride is its slots'
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ...._compiler.bytecode import Mode
+from ...._ir.ops import OPS
 from .body import Body, Point
 from .graph import Node, Pass, needed
 from .memory import Lanes
@@ -11,8 +12,8 @@ from .writer import Integer
 LINE = 64
 BYTES_AHEAD = 2048
 BYTES_AHEAD_IN_SQUARES = 256
-# In so short a loop the processor runs far enough ahead by itself.
-FEW_OPS = 2
+# In a loop of fewer instructions, the processor runs far enough ahead by itself.
+LONG_IN_MEMORY, LONG_IN_CACHES = 3, 16
 
 
 def prefetch(body: Body, work: Pass, point: Point, lanes: Lanes, row_steps: list[Integer]) -> None:
@@ -30,7 +31,7 @@ def prefetch(body: Body, work: Pass, point: Point, lanes: Lanes, row_steps: list
             ahead = {store.operand: distance for store in graph.passes[-1].stores}
         elif work is graph.passes[1]:
             ahead = {operand: next_rows[operand] for operand in _loads(graph.roots)}
-    elif sum(node.action == "compute" for node in needed(work.roots)) > FEW_OPS:
+    elif _is_long(work, LONG_IN_MEMORY if body.form.outgrows_caches else LONG_IN_CACHES):
         for operand in _operands(work):
             ahead[operand] = next_rows[operand] if kernel.mode == Mode.COLUMN else BYTES_AHEAD
     _ask(body, point, lanes, ahead)
@@ -39,6 +40,13 @@ def prefetch(body: Body, work: Pass, point: Point, lanes: Lanes, row_steps: list
 def prefetch_in_square(body: Body, point: Point, lanes: Lanes) -> None:
     if body.form.prefetches:
         _ask(body, point, lanes, dict.fromkeys(_operands(body.graph.last), BYTES_AHEAD_IN_SQUARES))
+
+
+def _is_long(work: Pass, instructions: int) -> bool:
+    ops = [OPS[node.subject.op] for node in needed(work.roots) if node.action == "compute"]
+    # A function such as exp takes many.
+    is_function = [op.costly and op.arity == 1 and op.name != "sqrt" for op in ops]
+    return len(ops) + LONG_IN_CACHES * any(is_function) >= instructions
 
 
 def _loads(roots: Iterable[Node]) -> list[int]:

@@ -40,7 +40,7 @@ bool form_of(const Kernel& k, CpuForm& form) {
   std::memset(&form, 0, sizeof form);
   const auto is_ragged = [&](int lanes) { return k.lanes % lanes || k.tile_lanes % lanes; };
   form.width = WIDTH, form.run = RUN, form.chains = CHAINS;
-  form.has_odd_vectors = k.mode == MODE_ROW && is_ragged(CHAINS * WIDTH);
+  form.has_odd_vectors = k.mode != MODE_COLUMN && is_ragged(CHAINS * WIDTH);
   form.has_tail = is_ragged(WIDTH);
   form.has_short_rounds = k.mode == MODE_ROW && k.tile_lanes <= RUN * CHAINS * WIDTH;
   form.has_long_sums = k.mode != MODE_ELEMENTWISE && has_long_sums(k);

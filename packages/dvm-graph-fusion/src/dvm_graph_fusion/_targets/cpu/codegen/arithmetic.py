@@ -29,7 +29,7 @@ class Arithmetic(Operators):
     def __init__(self, writer: Writer, form: Form) -> None:
         super().__init__(writer)
         self.converts_halves = form.converts_halves
-        self.machine = form.machine
+        self.machine, self.vector_bits = form.machine, form.width * FLOAT.bits
         self.intrinsics = _INTRINSICS | ({} if form.is_plain_sse else _ROUNDINGS | _FUSED)
 
     def apply(self, variant: Variant, operands: Sequence[Typed], lanes: Integer) -> Typed:
@@ -147,14 +147,18 @@ class Arithmetic(Operators):
         return self.reinterpret(first, type)
 
     def _call_linked(self, address: int, type: CType, values: list[Value]) -> Value:
-        writer = self.writer
-        if type == FLOAT:
+        """It takes one of the processor's vectors, which may be a part of ours."""
+        writer, lanes = self.writer, self.vector_bits // type.bits
+        if lanes == writer.width:
             return writer.call_address(values[0].type, address, *values)
-        lanes, halves = range(writer.width), []
-        for half in (lanes[: writer.width // 2], lanes[writer.width // 2 :]):
-            parts = [writer.shuffle(value, half) for value in values]
-            halves.append(writer.call_address(parts[0].type, address, *parts))
-        return writer.shuffle(halves[0], lanes, halves[1])
+        results = []
+        for first in range(0, writer.width, lanes):
+            parts = [writer.shuffle(value, range(first, first + lanes)) for value in values]
+            results.append(writer.call_address(parts[0].type, address, *parts))
+        while len(results) > 1:
+            lanes, pairs = 2 * lanes, zip(results[::2], results[1::2], strict=True)
+            results = [writer.shuffle(low, range(lanes), high) for low, high in pairs]
+        return results[0]
 
     def _inline(self, name: str, given: Sequence[Any], arguments: list[Typed]) -> Typed:
         definition = _overload(name, arguments)

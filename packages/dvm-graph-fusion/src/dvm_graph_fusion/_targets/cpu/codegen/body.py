@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ...._compiler.bytecode import Variant
+from ...._compiler.bytecode import Mode, Variant
 from ...._ir.dtypes import FLOAT
 from ...._ir.ops import REDUCTIONS
 from .arithmetic import Arithmetic
@@ -29,8 +29,11 @@ class Point(NamedTuple):
 
 class Body:
     def __init__(self, form: Form) -> None:
-        self.form, self.width, self.graph = form, form.width, Graph(form.kernel)
-        self.writer = Writer(form.width)
+        self.form, self.graph = form, Graph(form.kernel)
+        self.width, self.has_tail = form.width, form.has_tail
+        if _gains_from_pairs(form, self.graph):
+            self.width, self.has_tail = 2 * form.width, form.has_odd_vectors
+        self.writer = Writer(self.width)
         self.arithmetic = Arithmetic(self.writer, form)
         self.memory = Memory(self.writer, self.arithmetic, form)
         self.lane_count = form.kernel.lanes or self.memory.of_block("lanes")
@@ -69,7 +72,7 @@ class Body:
         def visit_tail(lanes: Lanes) -> None:
             visit(lanes)
 
-        whole_end = self.end_of_whole(start, stop, self.width) if self.form.has_tail else stop
+        whole_end = self.end_of_whole(start, stop, self.width) if self.has_tail else stop
         self.writer.loop(start, whole_end, self.width, visit_whole)
         self.tail(whole_end, stop, visit_tail)
 
@@ -87,7 +90,7 @@ class Body:
             mask = writer.compare("icmp slt", writer.lane_numbers(), writer.lanes_of(count))
             return visit(Lanes(start, count, mask))
 
-        if not self.form.has_tail:
+        if not self.has_tail:
             return list(otherwise)
         return writer.when(writer.test("slt", start, stop), masked, otherwise)
 
@@ -126,6 +129,13 @@ class Body:
         operands = [self.value(point, arg) for arg in node.args]
         count = point.lanes.size if Along.LANES in node.along else 1
         return self.arithmetic.apply(node.subject, operands, count)
+
+
+def _gains_from_pairs(form: Form, graph: Graph) -> bool:
+    """A function is one long chain of steps. With two vectors at a time, two chains overlap."""
+    is_plain = form.kernel.mode == Mode.ELEMENTWISE and not form.transposed
+    fits = not form.kernel.lanes % (2 * form.width)
+    return is_plain and fits and any(node.is_function for node in needed(graph.roots))
 
 
 class Fold:

@@ -26,7 +26,7 @@ class Form(ctypes.Structure):
         ("width", c_longlong),
         ("run", c_longlong),
         ("chains", c_longlong),
-        ("has_odd_vectors", c_longlong),  # that are too few for all the chains of a sum
+        ("has_odd_vectors", c_longlong),  # too few for all the chains of a sum, or for a pair
         ("has_tail", c_longlong),  # of less than a vector
         ("has_short_rounds", c_longlong),  # of one run
         ("has_long_sums", c_longlong),

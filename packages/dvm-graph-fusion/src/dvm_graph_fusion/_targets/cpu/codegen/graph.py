@@ -46,6 +46,14 @@ class Node:
     args: tuple["Node", ...] = ()
     cost: int = 0
 
+    @property
+    def is_function(self) -> bool:
+        """Such as exp: it takes many instructions, for each vector of lanes."""
+        if self.action != "compute" or Along.LANES not in self.along:
+            return False
+        op = OPS[self.subject.op]
+        return op.costly and op.arity == 1 and op.name != "sqrt"
+
 
 class Store(NamedTuple):
     value: Node

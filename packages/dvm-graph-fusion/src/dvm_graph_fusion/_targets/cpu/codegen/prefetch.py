@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from ...._compiler.bytecode import Mode
-from ...._ir.ops import OPS
 from .body import Body, Point
 from .graph import Node, Pass, needed
 from .memory import Lanes
@@ -43,10 +42,8 @@ def prefetch_in_square(body: Body, point: Point, lanes: Lanes) -> None:
 
 
 def _is_long(work: Pass, instructions: int) -> bool:
-    ops = [OPS[node.subject.op] for node in needed(work.roots) if node.action == "compute"]
-    # A function such as exp takes many.
-    is_function = [op.costly and op.arity == 1 and op.name != "sqrt" for op in ops]
-    return len(ops) + LONG_IN_CACHES * any(is_function) >= instructions
+    ops = [node for node in needed(work.roots) if node.action == "compute"]
+    return len(ops) >= instructions or any(op.is_function for op in ops)
 
 
 def _loads(roots: Iterable[Node]) -> list[int]:

@@ -30,6 +30,8 @@ _SCATTERS = (
     *("index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter"),
     *("put", "scatter", "scatter_add", "scatter_reduce"),
 )
+# Tracing turns ``x[i] = y`` into these steps.
+_ASSIGNMENTS = ("aten.slice_scatter.default", "aten.select_scatter.default", "aten.copy.default")
 
 _name_of = functools.cache(str)
 
@@ -85,6 +87,10 @@ def in_place_scatter(op: Any) -> Any:
     if not _is_named(op, _SCATTERS):
         return None
     return getattr(getattr(torch.ops.aten, f"{op._opname}_"), op._overloadname, None)
+
+
+def is_assignment(node: Node) -> bool:
+    return op_name(node) in _ASSIGNMENTS
 
 
 def is_random(op: Any) -> bool:

@@ -16,12 +16,11 @@ from .batching import in_batches
 from .description import Description
 from .donation import Donations
 from .effects import copy_operands, in_place_scatter, op_name
+from .leftovers import close_gaps, drop_empty_buffers
 from .lowering import Lowering, Support
 from .partition import Group, Partition, partition_nodes
 from .rules import Role
-from .rules.activations import drop_empty_buffers
 from .rules.operands import RefusedError
-from .rules.writes import close_gaps
 from .tied_embeddings import add_embedding_gradients_in_place
 
 CallMaker = Callable[[Graph, Program, Sequence[Node]], Node]

@@ -5,17 +5,14 @@ the scalar loops, as CUDA does.
 """
 
 import math
-import operator
 from typing import Any
 
-import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ..._ir.builder import Term
 from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
 from ..call import Call
-from ..description import describe
 from .operands import RefusedError, Takes, check_fits, known
 from .pointwise import clamp
 from .registry import rule
@@ -245,17 +242,6 @@ def _decay(x: Term) -> Term:
 
 def log_sigmoid(x: Term) -> Term:
     return x.apply("minimum", 0) - _decay(x).apply("log1p")
-
-
-def drop_empty_buffers(graph: Graph) -> None:
-    """On CUDA, ``log_sigmoid`` saves an empty buffer for its backward, which no region can make."""
-    aten = torch.ops.aten
-    for node in graph.find_nodes(op="call_function", target=aten.log_sigmoid_forward.default):
-        for part in node.users.copy():
-            is_buffer = part.target is operator.getitem and part.args[1] == 1
-            if is_buffer and len(describe(part).shape) == 1 and describe(part).is_empty:
-                layout = {"dtype": describe(part).torch_dtype, "device": describe(part).device}
-                part.target, part.args, part.kwargs = aten.empty.memory_format, ([0],), layout
 
 
 @rule("log_sigmoid_forward.default", takes=Takes.FLOATS)

@@ -17,10 +17,30 @@ from .operands import RefusedError, check_fits
 from .registry import Role, rule
 
 
-@rule("new_full.default", role=Role.CONSTANT)
-def new_full(call: Call, like: Node, shape: Any, value: Any, **options: Any) -> Term:
+@rule("scalar_tensor.default", role=Role.CONSTANT)
+def scalar_tensor(call: Call, value: Any, **options: Any) -> Term:
     _check_options(options)
     return call.rounded(value)
+
+
+@rule("full.default", "full_like.default", "fill.Scalar", role=Role.CONSTANT)
+def full(call: Call, like: Any, value: Any, **options: Any) -> Term:
+    return scalar_tensor(call, value, **options)
+
+
+@rule("zeros.default", "zeros_like.default", "new_zeros.default", role=Role.CONSTANT)
+def zeros(call: Call, *like: Any, **options: Any) -> Term:
+    return scalar_tensor(call, 0, **options)
+
+
+@rule("ones.default", "ones_like.default", "new_ones.default", role=Role.CONSTANT)
+def ones(call: Call, *like: Any, **options: Any) -> Term:
+    return scalar_tensor(call, 1, **options)
+
+
+@rule("new_full.default", role=Role.CONSTANT)
+def new_full(call: Call, like: Node, shape: Any, value: Any, **options: Any) -> Term:
+    return scalar_tensor(call, value, **options)
 
 
 @rule("eye.default", "eye.m", role=Role.CONSTANT)

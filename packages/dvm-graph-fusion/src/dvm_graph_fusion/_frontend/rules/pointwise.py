@@ -1,4 +1,4 @@
-"""Elementwise ops, casts and constants."""
+"""Elementwise ops and casts."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from ..._ir.ops import OPS
 from ..call import Call
 from ..description import Description
 from .operands import RefusedError, Takes, check_fits
-from .registry import Role, rule
+from .registry import rule
 
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _TABLE_OPS_TAKE = {
@@ -259,25 +259,3 @@ def cast(call: Call, x: Node, dtype: Any = None, **options: Any) -> Term:
 @rule("copy.default", moves=True)
 def copy(call: Call, target: Node, source: Node, non_blocking: bool = False) -> Term:
     return cast(call, source)
-
-
-@rule("scalar_tensor.default", role=Role.CONSTANT)
-def scalar_tensor(call: Call, value: Any, **options: Any) -> Term:
-    if options.get("pin_memory"):
-        raise DeclinedError("pinned memory")
-    return call.rounded(value)
-
-
-@rule("full.default", "full_like.default", "fill.Scalar", role=Role.CONSTANT)
-def full(call: Call, like: Any, value: Any, **options: Any) -> Term:
-    return scalar_tensor(call, value, **options)
-
-
-@rule("zeros.default", "zeros_like.default", "new_zeros.default", role=Role.CONSTANT)
-def zeros(call: Call, *like: Any, **options: Any) -> Term:
-    return scalar_tensor(call, 0, **options)
-
-
-@rule("ones.default", "ones_like.default", "new_ones.default", role=Role.CONSTANT)
-def ones(call: Call, *like: Any, **options: Any) -> Term:
-    return scalar_tensor(call, 1, **options)

@@ -4,36 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ..._ir.builder import Term
 from ..._ir.dtypes import BOOL, INT32, INT64
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape, Size, replaced
 from ..call import Call
-from ..description import Description
-from ..effects import copy_operands, op_name
+from ..effects import copy_operands, is_assignment
 from .operands import RefusedError
 from .places import from_the_start, indices_of, listed, position_within, repeated_along, stored
 from .registry import rule
-
-_ASSIGNMENTS = ("aten.slice_scatter.default", "aten.select_scatter.default", "aten.copy.default")
-
-
-def close_gaps(graph: Graph) -> None:
-    """Tracing gives a step of an assignment the strides of the window that it is for.
-
-    Where only the next step reads it, it may as well be contiguous.
-    """
-    for node in graph.nodes:
-        value = node.meta.get("val")
-        if op_name(node) in _ASSIGNMENTS and isinstance(value, torch.Tensor):
-            is_source = all(
-                op_name(u) in _ASSIGNMENTS and u.args[0] is not node for u in node.users
-            )
-            described = Description.of(value)
-            if is_source and not described.problem and not described.is_dense:
-                node.meta["val"] = value.new_empty(value.shape)
 
 
 @rule("slice_backward.default")
@@ -149,7 +130,7 @@ def _assigned(call: Call, x: Node, part: Term, dim: int, start: Any, step: Any) 
 def _is_written_back(node: Node) -> bool:
     """An assignment to an input is traced as scatters, and a copy of the last into the input."""
     for user in node.users:
-        if copy_operands(user) or (op_name(user) in _ASSIGNMENTS and _is_written_back(user)):
+        if copy_operands(user) or (is_assignment(user) and _is_written_back(user)):
             return True
     return False
 

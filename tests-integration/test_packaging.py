@@ -36,7 +36,8 @@ def test_the_metadata_is_complete(name):
     assert "Typing :: Typed" in declared.get_all("Classifier")
     assert resources.files(MODULES[name]).joinpath("py.typed").is_file()
     required = [line for line in metadata.requires(name) if "extra ==" not in line]
-    assert required == ["torch<2.17,>=2.11"]
+    others = ["llvmlite>=0.44"] if name == "dvm-graph-fusion" else []
+    assert required == [*others, "torch<2.17,>=2.11"]
 
 
 @each_package

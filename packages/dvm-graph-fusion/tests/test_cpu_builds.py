@@ -22,6 +22,7 @@ from dvm_graph_fusion._ir.reference import torch_dtype
 from dvm_graph_fusion._runtime.region import Region
 from dvm_graph_fusion._targets.cpu import builds
 from dvm_graph_fusion._targets.cpu.codegen import Form, arithmetic
+from dvm_graph_fusion._targets.cpu.codegen.body import Body
 from dvm_graph_fusion._targets.extension import CPU_MACHINES, native
 
 pytest.importorskip("llvmlite")
@@ -124,10 +125,11 @@ def awkward(name, position, arity):
     return torch.cat(parts)
 
 
+@pytest.mark.parametrize("part", [slice(None), slice(-1003, -1000)], ids=["long", "short"])
 @pytest.mark.parametrize("name", sorted({dtype for _, dtype in table_cases()}))
-def test_every_op(name):
+def test_every_op(name, part):
     dtype = dtypes.DTYPES[name]
-    args = [awkward(name, position, 3) for position in range(3)]
+    args = [awkward(name, position, 3)[part].clone() for position in range(3)]
     shape = tuple(args[0].shape)
     args.append(any_bits(len(args[0]), torch.bool))
     if dtype.is_integer:
@@ -192,7 +194,9 @@ def test_only_long_functions_are_left_to_the_interpreter(monkeypatch):
 
 
 REDUCED = [
+    ((2,), (0,)),
     ((7,), (0,)),
+    ((7, 5, 3), (0, 2)),
     ((300_001,), (0,)),
     ((37, 128), (1,)),
     ((5, 1531), (1,)),
@@ -268,7 +272,13 @@ KERNELS = {
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((37, 83), torch.float16), ((530, 1024), torch.float32), ((3, 70_001), torch.bfloat16)],
+    [
+        ((37, 83), torch.float16),
+        ((530, 1024), torch.float32),
+        ((3, 70_001), torch.bfloat16),
+        ((41, 3), torch.float32),
+        ((19, 8), torch.bfloat16),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("name", KERNELS)
@@ -281,6 +291,14 @@ def test_kernel(name, shape, dtype):
     ]
     args = [x.t() if letter == "t" else x for letter, x in zip(letters, args, strict=True)]
     check(function, *[x.abs() if x.dim() == 0 else x for x in args])
+
+
+@pytest.mark.parametrize(("length", "width"), [(3, 4), (4, 4), (7, 8), (49, 16)])
+def test_a_short_row_has_short_vectors(length, width):
+    check(lambda x: F.normalize(x, dim=1), torch.randn(50, length))
+    form = Form.from_buffer_copy(*builds.cpu_builds().builds)
+    assert form.kernel.lanes == length
+    assert Body(form).width == min(width, form.width)
 
 
 def test_packed_weights():

@@ -4,6 +4,8 @@
 
 // In a row of up to so many lanes, loops of unknown length would cost as much as the work.
 constexpr Int SHORT_ROW = 128;
+// Rows with tails come in many more lengths, and each would need a build.
+constexpr Int SHORT_RAGGED_ROW = 64;
 constexpr Int CACHES_HOLD = 1 << 22;  // elements of a few operands, roughly
 
 // LLVM assumes that subnormals are kept, so where they are not its code could give other bits.
@@ -50,7 +52,8 @@ bool form_of(const Kernel& k, CpuForm& form) {
 
   Kernel& kept = form.kernel;
   kept.mode = k.mode;
-  if (k.segments == 1 && k.lanes <= SHORT_ROW && !form.has_tail) kept.lanes = k.lanes;
+  if (k.segments == 1 && k.lanes <= (form.has_tail ? SHORT_RAGGED_ROW : SHORT_ROW))
+    kept.lanes = k.lanes;
   if (k.rank > k.row_rank) kept.row_rank = k.row_rank, kept.rank = k.rank;
   kept.operand_count = k.operand_count, kept.instruction_count = k.instruction_count;
   std::memcpy(kept.code, k.code, k.instruction_count * sizeof(Instruction));

@@ -71,8 +71,9 @@ class Arithmetic(Operators):
         self, variant: Variant, operands: Sequence[Typed], lanes: Integer, type: CType
     ) -> Typed:
         writer = self.writer
-        result = writer.on_stack(writer.vector(type.element))
-        places = [writer.on_stack(operand.value.type) for operand in operands]
+        # The machine reads and writes whole vectors of its own, which may be longer than ours.
+        room = f"<{max(writer.width, self.vector_bits // FLOAT.bits)} x i64>"
+        result, *places = [writer.on_stack(room) for _ in range(1 + len(operands))]
         for operand, place in zip(operands, places, strict=True):
             writer.store(self.with_standard_nans(operand).value, place)
         count = writer.cast("trunc", Value("i64", str(lanes)), "i32")
@@ -147,10 +148,15 @@ class Arithmetic(Operators):
         return self.reinterpret(first, type)
 
     def _call_linked(self, address: int, type: CType, values: list[Value]) -> Value:
-        """It takes one of the processor's vectors, which may be a part of ours."""
+        """It takes one of the processor's vectors, which may be shorter or longer than ours."""
         writer, lanes = self.writer, self.vector_bits // type.bits
         if lanes == writer.width:
             return writer.call_address(values[0].type, address, *values)
+        if lanes > writer.width:
+            repeated = [lane % writer.width for lane in range(lanes)]
+            longer = [writer.shuffle(value, repeated) for value in values]
+            result = writer.call_address(longer[0].type, address, *longer)
+            return writer.shuffle(result, range(writer.width))
         results = []
         for first in range(0, writer.width, lanes):
             parts = [writer.shuffle(value, range(first, first + lanes)) for value in values]

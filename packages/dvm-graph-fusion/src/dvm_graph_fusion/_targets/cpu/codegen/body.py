@@ -10,10 +10,10 @@ from .arithmetic import Arithmetic
 from .c_values import TYPES, CType, Typed
 from .form import Form
 from .graph import Along, Graph, Node, Pass, needed
-from .memory import Lanes, Memory, Starts
+from .memory import ONE_LANE, Lanes, Memory, Starts
 from .writer import Integer, Value, Writer
 
-ONE_LANE = Lanes(0, 1)
+LEAST_WIDTH = 4
 
 
 class Point(NamedTuple):
@@ -33,6 +33,8 @@ class Body:
         self.width, self.has_tail = form.width, form.has_tail
         if _gains_from_pairs(form, self.graph):
             self.width, self.has_tail = 2 * form.width, form.has_odd_vectors
+        while LEAST_WIDTH < self.width and 0 < 2 * form.kernel.lanes <= self.width:
+            self.width //= 2  # Narrow vectors divide sooner, and take fewer steps to fold.
         self.writer = Writer(self.width)
         self.arithmetic = Arithmetic(self.writer, form)
         self.memory = Memory(self.writer, self.arithmetic, form)
@@ -90,8 +92,10 @@ class Body:
             mask = writer.compare("icmp slt", writer.lane_numbers(), writer.lanes_of(count))
             return visit(Lanes(start, count, mask))
 
-        if not self.has_tail:
+        if not self.has_tail or start == stop:
             return list(otherwise)
+        if isinstance(start, int) and isinstance(stop, int):
+            return list(masked() or ())
         return writer.when(writer.test("slt", start, stop), masked, otherwise)
 
     def end_of_whole(self, start: Integer, stop: Integer, piece: int) -> Integer:

@@ -20,6 +20,8 @@ class Lanes(NamedTuple):
     """In a tail, the lanes that exist."""
 
 
+ONE_LANE = Lanes(0, 1)
+
 Starts = list[Integer]
 """For each operand, the address of the current row's first lane; or a position's value there."""
 
@@ -105,7 +107,7 @@ class Memory:
         writer, stride = self.writer, self.operands[operand].lane_stride
         stored = self.arithmetic.narrow(self._kind(operand), value)
         element = element_of(stored.type)
-        if lanes.size == 1 or stride == 0:  # Lanes that share a place have the same value.
+        if lanes == ONE_LANE or stride == 0:  # Lanes that share a place have the same value.
             writer.store(writer.lane(stored, 0), writer.pointer(element, starts[operand]))
         elif stride == ANY_STRIDE:
             # Backwards, as a tail's spare lanes go where its last one then does.

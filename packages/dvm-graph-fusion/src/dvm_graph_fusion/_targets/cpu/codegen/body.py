@@ -33,7 +33,7 @@ class Body:
         self.width, self.has_tail = form.width, form.has_tail
         if _gains_from_pairs(form, self.graph):
             self.width, self.has_tail = 2 * form.width, form.has_odd_vectors
-        while LEAST_WIDTH < self.width and 0 < 2 * form.kernel.lanes <= self.width:
+        while self.width > LEAST_WIDTH and 0 < 2 * form.kernel.lanes <= self.width:
             self.width //= 2  # Narrow vectors divide sooner, and take fewer steps to fold.
         self.writer = Writer(self.width)
         self.arithmetic = Arithmetic(self.writer, form)

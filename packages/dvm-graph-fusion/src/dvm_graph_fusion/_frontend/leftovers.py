@@ -29,7 +29,9 @@ def drop_empty_buffers(graph: Graph) -> None:
     """On CUDA, ``log_sigmoid`` saves an empty buffer for its backward."""
     for node in graph.find_nodes(op="call_function", target=aten.log_sigmoid_forward.default):
         for part in node.users.copy():
-            is_buffer = part.target is operator.getitem and part.args[1] == 1
-            if is_buffer and len(describe(part).shape) == 1 and describe(part).is_empty:
-                layout = {"dtype": describe(part).torch_dtype, "device": describe(part).device}
+            if part.target is not operator.getitem or part.args[1] != 1:
+                continue
+            buffer = describe(part)
+            if len(buffer.shape) == 1 and buffer.is_empty:
+                layout = {"dtype": buffer.torch_dtype, "device": buffer.device}
                 part.target, part.args, part.kwargs = aten.empty.memory_format, ([0],), layout

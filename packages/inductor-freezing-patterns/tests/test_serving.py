@@ -14,6 +14,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import inductor_freezing_patterns as ifp
+from inductor_freezing_patterns import _compat
 from inductor_freezing_patterns._weights.constant import Constant
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("device")]
@@ -51,8 +52,10 @@ def held():
     return ifp.report().bytes_held
 
 
+@pytest.mark.parametrize("is_amd", [True, False], ids=["amd", "intel"])
 @pytest.mark.parametrize("dynamic", [None, False], ids=["automatic", "static"])
-def test_graphs_share_their_constants_and_refresh_them_once(dynamic, device, monkeypatch):
+def test_graphs_share_their_constants_and_refresh_them_once(dynamic, is_amd, device, monkeypatch):
+    monkeypatch.setattr(_compat, "is_amd_with_avx512", lambda: is_amd)
     net, start = gated(), held()
     compiled = torch.compile(net, dynamic=dynamic)
     check(compiled, net, 2)
@@ -68,7 +71,10 @@ def test_graphs_share_their_constants_and_refresh_them_once(dynamic, device, mon
     net.a.weight.data.neg_()
     for rows in (64, 1, 2):
         check(compiled, net, rows)
-    assert applied("weight refresh") == len(updated) == 1
+    assert applied("weight refresh") == 1
+    # MKL needs the plain weight beside the packed one, for other numbers of rows.
+    stays_with_mkl = device == "cpu" and dynamic is False and not is_amd
+    assert len(set(updated)) == len(updated) == (2 if stays_with_mkl else 1)
 
 
 def test_convolutions_share_theirs(device):

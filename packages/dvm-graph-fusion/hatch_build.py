@@ -63,7 +63,7 @@ def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
             ) from None
 
     names = ("launcher", "devices", "verify", "cuda_steps", "cuda_queue", "guards", "signature")
-    names += ("tensors", "cpu_builds")
+    names += ("tensors", "cpu_builds", "module")
     units = [(name, ("-O2",)) for name in names]
     units += [
         ("cpu_machine", ("-O3", f"-DDVM_MACHINE={name}", *flags))

@@ -10,7 +10,7 @@ TensorHandle handle_of(PyObject* tensor);
 // Asks the processor for what torch knows of a tensor.
 void prefetch_tensor(PyObject* tensor);
 
-// The module's functions, which launcher.cpp describes.
+// The module's functions, which module.cpp describes.
 PyObject* link_libraries(PyObject*, PyObject* args);
 PyObject* overlaps(PyObject*, PyObject* args);
 PyObject* addresses(PyObject*, PyObject* tensors);

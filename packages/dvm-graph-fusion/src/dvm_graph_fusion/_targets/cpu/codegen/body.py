@@ -38,7 +38,8 @@ class Body:
         self.writer = Writer(self.width)
         self.arithmetic = Arithmetic(self.writer, form)
         self.memory = Memory(self.writer, self.arithmetic, form)
-        self.lane_count = form.kernel.lanes or self.memory.of_block("lanes")
+        self._given_lanes = self.memory.of_block("lanes")
+        self.lane_count = form.kernel.lanes or self._given_lanes
         self.kept: dict[Node, tuple[Integer, Typed]] = {}
         """The values that earlier passes have left: the slot of each, and one of its vectors."""
 
@@ -88,7 +89,9 @@ class Body:
         writer = self.writer
 
         def masked() -> Sequence[Value] | None:
-            count = writer.integer("sub", stop, start)
+            # LLVM 22 reads and writes beyond the row if it knows which lanes a tail has.
+            end = self._given_lanes if isinstance(stop, int) else stop
+            count = writer.integer("sub", end, start)
             mask = writer.compare("icmp slt", writer.lane_numbers(), writer.lanes_of(count))
             return visit(Lanes(start, count, mask))
 

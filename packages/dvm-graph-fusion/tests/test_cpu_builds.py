@@ -23,6 +23,7 @@ from dvm_graph_fusion._runtime.region import Region
 from dvm_graph_fusion._targets.cpu import builds
 from dvm_graph_fusion._targets.cpu.codegen import Form, arithmetic
 from dvm_graph_fusion._targets.cpu.codegen.body import Body
+from dvm_graph_fusion._targets.cpu.codegen.short_rows import are_grouped
 from dvm_graph_fusion._targets.extension import CPU_MACHINES, native
 
 pytest.importorskip("llvmlite")
@@ -96,6 +97,10 @@ def check(function, *args):
     fused = Fused(function, *map(copied, args), functional=False)
     assert fused.regions
     return assert_builds_agree(fused, args, lambda: fused.launches)
+
+
+def built_forms():
+    return [Form.from_buffer_copy(form) for form in builds.cpu_builds().builds]
 
 
 def check_steps(args, steps):
@@ -183,7 +188,7 @@ def test_only_long_functions_are_left_to_the_interpreter(monkeypatch):
 
     monkeypatch.setattr(arithmetic.Arithmetic, "_interpret", interpret)
     check(lambda x: x + 1, torch.randn(3))
-    form = Form.from_buffer_copy(*builds.cpu_builds().builds)
+    (form,) = built_forms()
     for variant in ELEMENTWISE_VARIANTS:
         maths = arithmetic.Arithmetic(arithmetic.Writer(form.width), form)
         operand = maths.constant(arithmetic.TYPES[variant.operands.c_type], 1)
@@ -296,9 +301,91 @@ def test_kernel(name, shape, dtype):
 @pytest.mark.parametrize(("length", "width"), [(3, 4), (4, 4), (7, 8), (49, 16)])
 def test_a_short_row_has_short_vectors(length, width):
     check(lambda x: F.normalize(x, dim=1), torch.randn(50, length))
-    form = Form.from_buffer_copy(*builds.cpu_builds().builds)
+    (form,) = built_forms()
     assert form.kernel.lanes == length
     assert Body(form).width == min(width, form.width)
+
+
+@pytest.mark.parametrize("step", [1, 2, 3], ids="step {}".format)
+def test_a_short_rows_tail_writes_nothing_beyond_it(step, request):
+    """Beyond it lies the next row's first part, which an earlier kernel has written."""
+
+    def function(first, x):
+        return [torch.cat([first.to(dtype), x[:, ::step].to(dtype)], 1) for dtype in DTYPES]
+
+    is_full = request.config.getoption("--all-samples")
+    for length in range(3, 65) if is_full else (5, 9, 17, 18):
+        first, x = ((torch.rand(3, n) * 99 + 1).bfloat16() for n in (256, length * step))
+        check(function, first, x)
+        assert any(form.kernel.lanes == length for form in built_forms())
+
+
+def scaled_in_place(x, column):
+    column.mul_(0.9).add_(x.mul_(column.exp()).amax(1, keepdim=True))
+    return x.sum(1, keepdim=True) / column
+
+
+def divided_by_counts(x, column):
+    """No count is zero, but what lies beyond the last row may be."""
+    counts = (x == x.amax(1, keepdim=True)).sum(1, keepdim=True)
+    return (x * 99).long() + (column * 99).long() // counts
+
+
+SHORT_ROWS = {
+    "norm": lambda x, column: F.layer_norm(x, x.shape[1:]) * column.sin(),
+    "kept values": lambda x, column: (x.tanh() * column).softmax(1).log_softmax(1),
+    "row functions": lambda x, column: x * (x.sum(1, keepdim=True) * column).cos(),
+    "row results": lambda x, column: (x.logsumexp(1), x.argmax(1), x.var(1) * column[:, 0]),
+    "signed zeros": lambda x, column: ((x * 0).amax(1), (x * 0).amin(1), (x * 0).sum(1)),
+    "NaNs": lambda x, column: x - (x + 2).log().amax(1, keepdim=True) * column.sqrt(),
+    "a row's test": lambda x, column: x.where(x.mean(1, keepdim=True) > column, column),
+    "in place": scaled_in_place,
+    "integers": divided_by_counts,
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((83, 9), torch.float32), ((17, 49), torch.bfloat16), ((4099, 100), torch.float32)],
+    ids=str,
+)
+@pytest.mark.parametrize("name", SHORT_ROWS)
+def test_short_rows_go_through_their_passes_together(name, shape, dtype):
+    check(SHORT_ROWS[name], torch.randn(shape).to(dtype), torch.randn(shape[0], 1).to(dtype))
+    assert any(are_grouped(Body(form)) for form in built_forms())
+
+
+@pytest.mark.parametrize("place", [0, 36])
+def test_one_of_the_short_rows_divides_by_zero(place):
+    x = torch.randint(1, 9, (37, 10))
+    x[place] = 0
+    error, *_ = check(lambda x: x + 99 // x.sum(1, keepdim=True), x)
+    assert "ZeroDivisionError" in error
+    assert any(are_grouped(Body(form)) for form in built_forms())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_a_small_stride_reads_nothing_beyond_its_lanes(stride, dtype, request):
+    def function(x):
+        picked = x[::stride]
+        return picked.clone(), picked.flip(0).float().exp(), torch.stack([picked, picked + 1], 1)
+
+    is_full = request.config.getoption("--all-samples")
+    for length in (*(range(8, 66) if is_full else (9, 17, 18)), 256, 261):
+        check(function, any_bits((length - 1) * stride + 1, dtype))
+        assert any(o.lane_stride == stride for form in built_forms() for o in form.kernel.operands)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_a_strided_tail_reads_nothing_beyond_its_lanes(stride, request):
+    def function(a, b, c):
+        return (a[..., None].maximum(b) + c).clamp(-5, 5)
+
+    for length in range(8, 66) if request.config.getoption("--all-samples") else (9, 17, 18):
+        shapes = (3, length), (length, stride), (3, length, stride)
+        check(function, *map(torch.randn, shapes))
+        assert any(o.lane_stride == stride for form in built_forms() for o in form.kernel.operands)
 
 
 def test_packed_weights():

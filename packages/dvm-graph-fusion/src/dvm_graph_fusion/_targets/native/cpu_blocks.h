@@ -2,10 +2,12 @@
 // Included like cpu_vector.h.
 #pragma once
 
-// In a row of up to so many lanes, loops of unknown length would cost as much as the work.
+// In a row of up to so many lanes, loops of unknown length would cost as much as the work, and so
+// would the wait for its folds.
 constexpr Int SHORT_ROW = 128;
 // Rows with tails come in many more lengths, and each would need a build.
 constexpr Int SHORT_RAGGED_ROW = 64;
+constexpr Int ANY_STRIDE = 5;
 constexpr Int CACHES_HOLD = 1 << 22;  // elements of a few operands, roughly
 
 // LLVM assumes that subnormals are kept, so where they are not its code could give other bits.
@@ -48,6 +50,8 @@ bool form_of(const Kernel& k, CpuForm& form) {
   form.has_long_sums = k.mode != MODE_ELEMENTWISE && has_long_sums(k);
   form.outgrows_caches = k.rows * k.loops * k.lanes >= CACHES_HOLD;
   form.transposed = transposed_loads(k);
+  form.has_short_rows = k.mode == MODE_ROW && k.lanes <= SHORT_ROW && k.sizes[0] >= WIDTH &&
+                        !has_loop(k) && !form.transposed;
   form.prefetches = is_worth_prefetching(k);
 
   Kernel& kept = form.kernel;
@@ -63,7 +67,7 @@ bool form_of(const Kernel& k, CpuForm& form) {
     Operand& outline = kept.operands[n];
     const Int stride = operand.lane_stride;
     outline.kind = operand.kind, outline.index = operand.index;
-    outline.lane_stride = -1 <= stride && stride <= 2 ? stride : 3;
+    outline.lane_stride = -1 <= stride && stride <= 4 ? stride : ANY_STRIDE;
     if (form.transposed >> n & 1) outline.lane_stride = 1;
     outline.strides[0] = k.mode != MODE_COLUMN && operand.strides[0];
     for (int axis = k.row_rank; axis < k.rank; ++axis)

@@ -32,8 +32,8 @@ struct CpuForm {
   Kernel kernel;
   Int machine;  // its address
   Int width, run, chains;
-  Int has_odd_vectors, has_tail, has_short_rounds, has_long_sums, prefetches, outgrows_caches,
-      transposed;
+  Int has_odd_vectors, has_tail, has_short_rounds, has_short_rows, has_long_sums, prefetches,
+      outgrows_caches, transposed;
 };
 
 // What such a build works on at a time: some rows of neighbouring tiles.

@@ -6,7 +6,7 @@ from ctypes import c_longlong
 
 from ...._compiler.bytecode import MAX_OPERANDS, KernelRecord
 
-ANY_STRIDE = 3
+ANY_STRIDE = 5
 
 # Those of the machine with this width, as in hatch_build.py.
 _AVX2 = "+avx2,+fma,+f16c"
@@ -16,7 +16,7 @@ _FEATURES = {4: "", 8: _AVX2, 16: f"{_AVX2},+avx512f,+avx512dq,+avx512bw,+avx512
 class Form(ctypes.Structure):
     """Of the kernel it has the code, the operands' kinds and indices, and the reduced outer axes.
 
-    A lane stride is -1, 0, 1, 2 or ``ANY_STRIDE``. Another stride is 0, or 1 for any other. The
+    A lane stride is from -1 to 4, or ``ANY_STRIDE``. Another stride is 0, or 1 for any other. The
     number of lanes is 0 unless rows are short.
     """
 
@@ -29,6 +29,7 @@ class Form(ctypes.Structure):
         ("has_odd_vectors", c_longlong),  # too few for all the chains of a sum, or for a pair
         ("has_tail", c_longlong),  # of less than a vector
         ("has_short_rounds", c_longlong),  # of one run
+        ("has_short_rows", c_longlong),  # many of them, each whole in its tile
         ("has_long_sums", c_longlong),
         ("prefetches", c_longlong),
         ("outgrows_caches", c_longlong),

@@ -7,6 +7,7 @@ from .body import Body
 from .columns import Columns
 from .form import Form
 from .rows import write_rows
+from .short_rows import ShortRows, are_grouped
 
 
 class Source(NamedTuple):
@@ -20,6 +21,8 @@ def source_for(form: Form, name: str) -> Source:
     body = Body(form)
     if form.kernel.mode == Mode.COLUMN:
         Columns(body).write()
+    elif are_grouped(body):
+        ShortRows(body).write()
     else:
         write_rows(body)
     body.writer.do(f"ret {body.writer.load('i32', body.memory.missed)}")

@@ -53,10 +53,10 @@ class Memory:
         place = self.writer.pointer("i8", "%kernel", KernelRecord.constants.offset + 8 * number)
         return Typed(type, self.writer.splat(self.writer.load(type.element, place)))
 
-    def new_slot(self) -> Integer:
-        """The address of room for a row of a tile."""
+    def new_slot(self, rows: int = 1) -> Integer:
+        """The address of room for a row of a tile. Further rows follow, ``slot_bytes`` apart."""
         offset = self.writer.integer("mul", self.of_block("slot_bytes"), self.slot_count)
-        self.slot_count += 1
+        self.slot_count += rows
         return self.writer.integer("add", self.of_block("slots"), offset)
 
     def steps(self, axis: int) -> list[Integer]:
@@ -109,7 +109,7 @@ class Memory:
         element = element_of(stored.type)
         if lanes == ONE_LANE or stride == 0:  # Lanes that share a place have the same value.
             writer.store(writer.lane(stored, 0), writer.pointer(element, starts[operand]))
-        elif stride == ANY_STRIDE:
+        elif stride > 2:
             # Backwards, as a tail's spare lanes go where its last one then does.
             addresses = self.lane_starts(operand, starts[operand], lanes)
             for number in reversed(range(writer.width)):
@@ -142,7 +142,6 @@ class Memory:
     def _read(self, operand: int, starts: Starts, lanes: Lanes) -> Value:
         writer, element, start = self.writer, self.element(operand), starts[operand]
         stride, index = self.operands[operand].lane_stride, self.operands[operand].index
-        type = writer.vector(element)
         if index and self.operands[index].lane_stride:
             offsets = self._looked_up(operand, starts, lanes)
             places = [
@@ -154,16 +153,12 @@ class Memory:
             start = writer.integer("add", start, self._looked_up_once(operand, starts))
         if stride == 0:
             return writer.splat(writer.load(element, writer.pointer(element, start)))
-        if stride == ANY_STRIDE:
+        if stride == ANY_STRIDE or (stride > 2 and lanes.mask):
             return self._gather(element, self.lane_starts(operand, start, lanes))
+        if stride > 1 and not lanes.mask:
+            return self._picked(element, start, stride, lanes)
 
         place, order, mask = self._span(element, start, stride, lanes)
-        if stride == 2 and not lanes.mask:
-            # The second vector starts an element early, so that it ends with the last lane.
-            offset = writer.integer("add", writer.integer("mul", lanes.first, 2), writer.width - 1)
-            second = writer.pointer(element, start, offset)
-            picked = [2 * n + (2 * n >= writer.width) for n in range(writer.width)]
-            return writer.shuffle(writer.load(type, place), picked, writer.load(type, second))
         span = f"<{len(order)} x {element}>"
         if mask:
             found = self._masked("load", Value(span, "zeroinitializer"), place, mask)
@@ -172,6 +167,19 @@ class Memory:
         if stride == 1:
             return found
         return writer.shuffle(found, [order.index(lane) for lane in range(writer.width)])
+
+    def _picked(self, element: str, start: Integer, stride: int, lanes: Lanes) -> Value:
+        """From whole vectors. The last one starts early, so that it ends with the last lane."""
+        writer, width = self.writer, self.writer.width
+        first, type = writer.integer("mul", lanes.first, stride), writer.vector(element)
+        picked = Value(type, "undef")
+        for number in range(stride):
+            offset = min(number * width, (width - 1) * (stride - 1))
+            place = writer.pointer(element, start, writer.integer("add", first, offset))
+            spots = [lane * stride - offset for lane in range(width)]
+            order = [width + spot if 0 <= spot < width else n for n, spot in enumerate(spots)]
+            picked = writer.shuffle(picked, order, writer.load(type, place))
+        return picked
 
     def _span(
         self, element: str, start: Integer, stride: int, lanes: Lanes

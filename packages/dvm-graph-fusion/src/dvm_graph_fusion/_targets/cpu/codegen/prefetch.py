@@ -21,7 +21,7 @@ def prefetch(body: Body, work: Pass, point: Point, lanes: Lanes, row_steps: list
         return
     graph, kernel = body.graph, body.form.kernel
     # Beyond a short row lie the later ones.
-    next_rows = [BYTES_AHEAD if kernel.lanes else step for step in row_steps]
+    next_rows = [body.writer.most(s, BYTES_AHEAD) if kernel.lanes else s for s in row_steps]
     ahead: dict[int, Integer] = {}
     if len(graph.passes) > 1 and not graph.is_looped:
         # Memory would be idle in the passes that read from the cache, or store nothing.

@@ -26,11 +26,11 @@ def write_rows(body: Body) -> None:
     def write_row(point: Point) -> None:
         body.hoist(point, graph.roots, Along.ROWS)
         if is_elementwise:
-            _RowPass(body, graph.last, slots).write(point)
+            RowPass(body, graph.last, slots).write(point)
             return
         for work in graph.passes:
             body.hoist(point, work.roots, Along.ROWS)
-            _RowPass(body, work, slots).write(point)
+            RowPass(body, work, slots).write(point)
         body.run(point, graph.last)
 
     def row(number: Integer, _: list[Value]) -> None:
@@ -44,14 +44,22 @@ def write_rows(body: Body) -> None:
         Bands(body, block).write_whole_rows(write_row)
 
 
-class _RowPass:
-    def __init__(self, body: Body, work: Pass, slots: dict[Node, Integer]) -> None:
+class RowPass:
+    """One row's pass. ``group`` rows go through it before any goes on."""
+
+    def __init__(self, body: Body, work: Pass, slots: dict[Node, Integer], group: int = 1) -> None:
         self.body, self.writer, self.work, self.slots = body, body.writer, work, slots
         self.folds = [Fold(body, node) for node in work.folds]
-        self.steps = body.memory.steps(0)
+        self.steps = [self.writer.integer("mul", step, group) for step in body.memory.steps(0)]
         self.kept: dict[Node, tuple[Integer, Typed]] = {}
 
     def write(self, row: Point) -> None:
+        for fold, total in self.totals(row):
+            row.known[fold.node] = fold.result(self._across_lanes(fold, total))
+        self.body.kept |= self.kept
+
+    def totals(self, row: Point) -> list[tuple[Fold, Value]]:
+        """Walks the row. The lanes of each total are yet to be joined."""
         totals = [value for fold in self.folds for value in fold.start]
         if not self.body.graph.is_looped:
             totals = self._round(row, 0, self.body.lane_count, totals)
@@ -59,9 +67,7 @@ class _RowPass:
             totals = self._reduced_rows(row, totals)
         else:
             totals = self._segments(row, *self._rounds(), totals)
-        for fold, (total, *_) in zip(self.folds, self._each(totals), strict=True):
-            row.known[fold.node] = fold.result(self._across_lanes(fold, total))
-        self.body.kept |= self.kept
+        return [(fold, own[0]) for fold, own in zip(self.folds, self._each(totals), strict=True)]
 
     def _rounds(self) -> tuple[Integer, Integer]:
         return self.body.memory.of_block("first_round"), self.body.memory.of_block("end_round")

@@ -6,10 +6,18 @@ from .body import Body, Point
 from .graph import Along, Node, needed
 from .memory import Lanes
 from .prefetch import prefetch_in_square
-from .writer import Integer, Value
+from .writer import Integer, Value, Writer
 
 # Squares are walked in strips of so many lanes, which keeps the pages in use few.
 STRIP = 1024
+
+
+def swap_corners(writer: Writer, a: Value, b: Value, side: int) -> tuple[Value, Value]:
+    """Of pieces with so many lanes, the even ones of both vectors in turn, and the odd ones."""
+    width = writer.width
+    even = [n + width - side if n & side else n for n in range(width)]
+    odd = [n + width if n & side else n + side for n in range(width)]
+    return writer.shuffle(a, even, b), writer.shuffle(a, odd, b)
 
 
 class Bands:
@@ -79,12 +87,9 @@ class Bands:
         """Each round swaps the corners of smaller squares."""
         width, vectors = len(vectors), list(vectors)
         for side in (width >> shift for shift in range(1, width.bit_length())):
-            upper = [n + width - side if n & side else n for n in range(width)]
-            lower = [n + width if n & side else n + side for n in range(width)]
             for row in (row for row in range(width) if not row & side):
                 a, b = vectors[row], vectors[row + side]
-                vectors[row] = self.writer.shuffle(a, upper, b)
-                vectors[row + side] = self.writer.shuffle(a, lower, b)
+                vectors[row], vectors[row + side] = swap_corners(self.writer, a, b, side)
         return vectors
 
     def _each_row(

@@ -1,7 +1,7 @@
 """Takes short rows through each pass together.
 
 Between two passes a row waits for its fold, and perhaps for a division and a root. In a short row
-that takes longer than the passes do. Here those steps run once for many rows, with one in each lane.
+that takes longer than the passes do. Here those steps run once for many rows, one in each lane.
 """
 
 import functools

@@ -4,7 +4,9 @@ import ctypes
 import itertools
 import mmap
 import random
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -386,6 +388,24 @@ def test_a_strided_tail_reads_nothing_beyond_its_lanes(stride, request):
         shapes = (3, length), (length, stride), (3, length, stride)
         check(function, *map(torch.randn, shapes))
         assert any(o.lane_stride == stride for form in built_forms() for o in form.kernel.operands)
+
+
+def used_constant_pages():
+    """In KiB. Only LLVM maps memory that is read-only and has no name."""
+    mappings = r"^\S+ r--p \S+ \S+ 0 *\n(?:.*\n)*?Referenced: +(\d+)"
+    return sum(map(int, re.findall(mappings, Path("/proc/self/smaps").read_text(), re.MULTILINE)))
+
+
+def test_a_build_keeps_its_constants_page_in_use():
+    """Masked reads of a page that is not in use are several times slower."""
+    x = torch.randn(4096)
+    fused = Fused(lambda x: x * x + x, x)
+    with builds.cpu_builds().at_once():
+        fused(x)
+    Path("/proc/self/clear_refs").write_text("2")  # of anonymous pages
+    before = used_constant_pages()
+    fused(x)
+    assert used_constant_pages() > before
 
 
 def test_packed_weights():

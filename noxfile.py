@@ -244,7 +244,7 @@ def checks(session: nox.Session) -> None:
 @nox.session
 def opinfo(session: nox.Session) -> None:
     """dvm-graph-fusion on every OpInfo sample, and on more random graphs and programs."""
-    names = ("opinfo", "rules", "random_graphs", "changing_calls")
+    names = ("opinfo", "rules", "random_graphs", "changing_calls", "cpu_builds")
     files = [DVM.folder / "tests" / f"test_{name}.py" for name in names]
     files.append(DVM.folder / "tests" / "fuse" / "test_fuse_programs.py")
     run_jobs(session, suite_jobs(everyday(), files, "--all-samples"))

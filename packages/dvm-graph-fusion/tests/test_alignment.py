@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICES, Fused, assert_same, compiled, fused_ops, sample
 
-from dvm_graph_fusion._frontend import alignment
+from dvm_graph_fusion._frontend import alignment, staggering
 from dvm_graph_fusion._frontend.effects import op_name
 from dvm_graph_fusion._targets import TARGETS
 
@@ -19,6 +19,12 @@ def any_size(monkeypatch):
         monkeypatch.setattr(TARGETS[device], "tensor_core_dtypes", (torch.float32,))
 
 
+@pytest.fixture
+def staggered_at_any_size(any_size, monkeypatch):
+    monkeypatch.setattr(staggering, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(staggering, "SMALLEST_PART", 0)
+
+
 def whole_numbers(shape, device, transposed=False):
     """Their sums are exact in any order."""
     matrix = sample(shape[::-1] if transposed else shape, torch.int8, device).float()
@@ -28,6 +34,10 @@ def whole_numbers(shape, device, transposed=False):
 def is_padded(fused):
     ops = [op for region in fused.regions for op in region.ops]
     return "aten.constant_pad_nd.default" in [*ops, *map(op_name, fused.module.graph.nodes)]
+
+
+def is_staggered(fused):
+    return ("object", staggering.staggered_product) in fused.source.constants
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -79,18 +89,68 @@ def test_training_a_head(any_size, device, route):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "deny", "pads"),
+    ("sizes", "dtype", "deny", "way"),
     [
-        ((8192, 768, 50_257), torch.bfloat16, (), True),
-        ((8192, 768, 50_257), torch.bfloat16, "mm", False),
-        ((8192, 768, 50_257), torch.float32, (), False),
-        ((8192, 768, 50_304), torch.bfloat16, (), False),
-        ((64, 768, 50_257), torch.bfloat16, (), False),
-        ((512, 768, 1001), torch.bfloat16, (), False),
+        ((8192, 768, 50_257), torch.bfloat16, (), "staggered"),
+        ((1024, 768, 50_257), torch.bfloat16, (), "padded"),
+        ((8192, 764, 50_257), torch.bfloat16, (), "padded"),
+        ((8192, 768, 50_257), torch.bfloat16, "mm", None),
+        ((8192, 768, 50_257), torch.float32, (), None),
+        ((8192, 768, 50_304), torch.bfloat16, (), None),
+        ((64, 768, 50_257), torch.bfloat16, (), None),
+        ((512, 768, 1001), torch.bfloat16, (), None),
     ],
 )
-def test_only_where_it_pays(monkeypatch, sizes, dtype, deny, pads):
+def test_only_where_it_pays(monkeypatch, sizes, dtype, deny, way):
     monkeypatch.setattr(TARGETS["meta"], "tensor_core_dtypes", TARGETS["cuda"].tensor_core_dtypes)
     rows, inner, columns = sizes
     args = [torch.empty(size, inner, dtype=dtype, device="meta") for size in (rows, columns)]
-    assert is_padded(Fused(lambda x, weight: F.linear(x, weight), *args, deny=deny)) == pads
+    fused = Fused(lambda x, weight: F.linear(x, weight), *args, deny=deny)
+    assert (is_padded(fused), is_staggered(fused)) == (way == "padded", way == "staggered")
+    followed = Fused(lambda x, weight: F.linear(x, weight).softmax(-1), *args, deny=deny)
+    assert (is_padded(followed), is_staggered(followed)) == (way is not None, False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("columns", [9, 14, 15, 33, 34, 35, 36, 37, 38, 39])
+@pytest.mark.parametrize("rows", [8, 19])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_staggered_product(staggered_at_any_size, device, rows, columns, has_bias):
+    x, weight = whole_numbers((rows, 24), device), whole_numbers((columns, 24), device)
+    x[1, -1], weight[2, -1], weight[-1, 0] = torch.inf, -torch.inf, torch.nan
+    args = (x, weight, whole_numbers((columns,), device))[: 2 + has_bias]
+    fused = Fused(lambda *args: F.linear(*args), *args)
+    assert_same(fused(*args), F.linear(*args), atol=0, rtol=0)
+    assert is_staggered(fused) and not is_padded(fused)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("route", ["backend", "fuse"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_staggered_head(staggered_at_any_size, device, route, has_gradients):
+    torch.manual_seed(0)
+    head, x = torch.nn.Linear(24, 37, device=device), sample((2, 9, 24), device=device)
+    function, results = compiled(lambda x: head(x.relu()), route), []
+    with torch.set_grad_enabled(has_gradients):
+        for call in (lambda x: head(x.relu()), function, function):
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+                logits = call(x)
+            loss = logits.square().sum()
+            gradients = torch.autograd.grad(loss, [*head.parameters()]) if has_gradients else ()
+            results.append([logits, gradients])
+    assert_same(results[-1], results[0])
+    assert [event.name for event in trace.events()].count("aten::addmm") >= 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("columns", "has_bias"), [(50_257, False), (30_522, True)])
+def test_logits_are_held_once(columns, has_bias):
+    layer = torch.nn.Linear(768, columns, has_bias, "cuda", torch.bfloat16).requires_grad_(False)
+    x = sample((4096, 768), torch.bfloat16, "cuda")
+    function, expected = compiled(lambda x: layer(x), "fuse"), layer(x)
+    function(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    logits = function(x)
+    assert torch.cuda.max_memory_allocated() - before < 1.05 * logits.nbytes
+    assert_same(logits, expected, rtol=1.6e-2, atol=1e-3 * expected.std().item())

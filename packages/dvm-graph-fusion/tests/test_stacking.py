@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICES, H100, assert_same, check, sample
+from support import ALL_ROUTES, DEVICES, H100, Fused, assert_same, check, compiled, fused_ops, sample
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._compiler.plan import Planner
@@ -87,3 +87,30 @@ def test_an_optimizer_step_over_many_parameters(device, stacking):
     assert_same(ours, eager)
     assert len(dvm.report().regions) <= 3
     assert device == "cpu" or 0 < machine_launches(run, *ours, 0.1) <= 6
+
+
+def twin_norms(queries, keys, weight):
+    return [F.rms_norm(x, weight.shape, weight) for x in (queries, keys)]
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(2100, 1), (33_000, 2)])
+def test_like_neighbours_share_a_call_unless_they_are_large(device, stacking, rows, calls):
+    args = [sample(shape, device=device) for shape in ((rows, 128), (rows, 128), (128,))]
+    fused = Fused(twin_norms, *args)
+    assert len(fused.regions) == calls
+    for _ in range(stacking + 1):
+        assert_same(fused(*args), twin_norms(*args))
+
+
+@pytest.mark.parametrize("route", ALL_ROUTES)
+def test_like_neighbours_that_write(device, stacking, route):
+    def function(a, b, c):
+        a.mul_(0.5).add_(c.sin())
+        b.mul_(0.5).add_(a.sin())
+        return twin_norms(a, c, b[0])
+
+    ours = [sample((2100, 128), device=device) for _ in range(3)]
+    eagers, run = copy.deepcopy(ours), compiled(function, route)
+    for _ in range(stacking + 1):
+        assert_same([run(*ours), ours], [function(*eagers), eagers])
+    assert "sin" in fused_ops()

@@ -14,11 +14,10 @@ from torch.fx import Graph, Node
 from .._targets import target_for
 from .description import Description, describe
 from .effects import is_barrier, op_name
+from .staggering import ALIGNMENT, stagger_if_it_pays
 
 aten = torch.ops.aten
 
-ALIGNMENT = 8
-"""In 16-bit elements."""
 # Multiplications: the least that pay for further launches, and for each element that is copied.
 SMALLEST_PRODUCT, COST_OF_A_COPY = 1 << 31, 256
 
@@ -34,7 +33,8 @@ def align_products(graph: Graph, denied: Collection[str]) -> None:
     copies: Padded = {}
     for node in list(graph.nodes):
         if node.target in (aten.mm.default, aten.addmm.default) and op_name(node) not in denied:
-            if shapes := _aligned_shapes(node):
+            shapes = _aligned_shapes(node)
+            if shapes and not _staggers(node, shapes):
                 with graph.inserting_before(node):
                     _pad_product(node, shapes, copies)
         elif copies and is_barrier(node):
@@ -66,6 +66,16 @@ def _aligned_shapes(product: Node) -> list[tuple[int, ...]] | None:
     copied = sum(math.prod(new) for x, new in zip(tensors, shapes, strict=True) if x.shape != new)
     pays = rows * inner * columns >= max(SMALLEST_PRODUCT, COST_OF_A_COPY * copied)
     return shapes if copied and pays else None
+
+
+def _staggers(product: Node, shapes: list[tuple[int, ...]]) -> bool:
+    """Only a linear layer can, whose operands both have their terms side by side."""
+    operands: Any = product.args
+    left, right = map(describe, operands[-2:])
+    if left.shape != shapes[-3] or _is_transposed(left) or not _is_transposed(right):
+        return False
+    (rows, inner), columns = left.shape, right.shape[1]
+    return stagger_if_it_pays(product, rows, inner, columns)
 
 
 def _pad_product(product: Node, shapes: list[tuple[int, ...]], copies: Padded) -> None:

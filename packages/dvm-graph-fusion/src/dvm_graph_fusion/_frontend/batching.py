@@ -1,7 +1,7 @@
 """Finds calls of one region that can be made at once, as for like parameters in an optimizer."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from torch.fx import Node
@@ -9,27 +9,39 @@ from torch.fx import Node
 from .._ir.program import Program
 from .effects import before_views
 from .lists import is_listed
-from .partition import Group
+from .partition import Group, Partition
+
+# Up to so many times the points of a stacked kernel, a launch is still a large part of the time.
+# A batch holds the temporaries of all its calls at once, so larger ones stay apart.
+MIDDLING = 16
 
 
 def in_batches(
-    order: Sequence[Node | Group],
+    partition: Partition,
     programs: Mapping[Group, Program],
     arguments: Mapping[Group, Sequence[Node]],
 ) -> Iterator[Node | list[Group]]:
-    """The same items in an order that is as safe. Only groups from list ops share a batch."""
+    """Its order, or one that is as safe.
 
-    def may_batch(item: Node | Group) -> bool:
+    Only groups from list ops share a batch; and neighbours, such as the norms of queries and keys.
+    """
+
+    def company(item: Node | Group) -> Hashable:
         if isinstance(item, Node) or not item.target.batches_calls:
-            return False
-        has_product = any(value.op == "matmul" for value in programs[item].values)
-        return any(map(is_listed, item.members)) and not has_product
+            return None
+        if any(value.op == "matmul" for value in programs[item].values):
+            return None
+        if any(map(is_listed, item.members)):
+            return "listed"
+        most = partition.most_elements([*arguments[item], *item.members])
+        stacked = item.target.stacked_points
+        return programs[item] if stacked < most <= MIDDLING * stacked else None
 
-    for are_listed, items in groupby(order, may_batch):
-        if are_listed:
-            yield from _batches([i for i in items if isinstance(i, Group)], programs, arguments)
-        else:
+    for shared, items in groupby(partition.order[:-1], company):
+        if shared is None:
             yield from (item if isinstance(item, Node) else [item] for item in items)
+        else:
+            yield from _batches([i for i in items if isinstance(i, Group)], programs, arguments)
 
 
 def _batches(

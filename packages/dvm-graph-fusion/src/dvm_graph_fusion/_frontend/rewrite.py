@@ -75,7 +75,12 @@ def fuse_graph(graph: Graph, options: Options, make_call: CallMaker, donate: boo
     def add_call(batch: list[Group]) -> Node:
         return make_call(graph, programs[batch[0]], [n for one in batch for n in arguments[one]])
 
-    _rebuild(graph, partition, in_batches(partition.order[:-1], programs, arguments), add_call)
+    order: Iterable[Node | list[Group]] = (
+        item if isinstance(item, Node) else [item] for item in partition.order[:-1]
+    )
+    if donate:  # Inductor's op for a region takes one call.
+        order = in_batches(partition, programs, arguments)
+    _rebuild(graph, partition, order, add_call)
     refused = [node for node, reason in reasons.items() if isinstance(reason, RefusedError)]
     return Outcome(list(programs.values()), declined, refused)
 

@@ -14,6 +14,7 @@ from .. import _compat
 from .._frontend.description import Description, describe
 from .._frontend.effects import is_view, op_name, output_views, shared_operands
 from .._frontend.rules import RULES, Role
+from .._frontend.staggering import is_staggered, staggered_product
 from .._ir.program import Program
 from .._runtime.region import Region, region_for
 from .._targets import target_for
@@ -175,6 +176,8 @@ class _Generator:
             function = self._constant("object", operator.attrgetter(target)(self.owner))
         elif target is call_region:
             function = self._constant("region", args.pop(0))
+        elif is_staggered(node):
+            function = self._constant("object", staggered_product)
         elif op_name(node) in _METHODS and isinstance(args[0], Node):
             function = f"{self._text(args.pop(0))}.{_METHODS[op_name(node)]}"
         elif isinstance(target, torch._ops.OpOverload):

@@ -1,5 +1,6 @@
 """Whether a graph can go into a CUDA graph, and whether that pays. It is reckoned, never timed."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -160,7 +161,7 @@ def _region_bytes(program: Program, node: Node, results: list[Description]) -> I
                 table = values[table.args[0]]
             tables.add(table)
     operands: Any = node.args[1:]
-    for argument, operand in zip(program.arguments, operands, strict=True):
+    for argument, operand in zip(itertools.cycle(program.arguments), operands):
         if argument not in tables:
             yield _bytes(operand.meta["val"])
     yield from map(_bytes, results)

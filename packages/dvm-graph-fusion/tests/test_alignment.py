@@ -121,15 +121,14 @@ def test_a_staggered_product(staggered_at_any_size, device, rows, columns, has_b
     args = (x, weight, whole_numbers((columns,), device))[: 2 + has_bias]
     fused = Fused(lambda *args: F.linear(*args), *args)
     assert_same(fused(*args), F.linear(*args), atol=0, rtol=0)
-    assert is_staggered(fused) and not is_padded(fused)
+    assert (is_staggered(fused), is_padded(fused)) == (not has_bias, has_bias)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("route", ["backend", "fuse"])
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_a_staggered_head(staggered_at_any_size, device, route, has_gradients):
-    torch.manual_seed(0)
-    head, x = torch.nn.Linear(24, 37, device=device), sample((2, 9, 24), device=device)
+    head, x = torch.nn.Linear(24, 37, False, device), sample((2, 9, 24), device=device)
     function, results = compiled(lambda x: head(x.relu()), route), []
     with torch.set_grad_enabled(has_gradients):
         for call in (lambda x: head(x.relu()), function, function):
@@ -139,14 +138,14 @@ def test_a_staggered_head(staggered_at_any_size, device, route, has_gradients):
             gradients = torch.autograd.grad(loss, [*head.parameters()]) if has_gradients else ()
             results.append([logits, gradients])
     assert_same(results[-1], results[0])
-    assert [event.name for event in trace.events()].count("aten::addmm") >= 10
+    assert [event.name for event in trace.events()].count("aten::mm") >= 9
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("columns", "has_bias"), [(50_257, False), (30_522, True)])
-def test_logits_are_held_once(columns, has_bias):
-    layer = torch.nn.Linear(768, columns, has_bias, "cuda", torch.bfloat16).requires_grad_(False)
-    x = sample((4096, 768), torch.bfloat16, "cuda")
+@pytest.mark.parametrize(("columns", "dtype"), [(50_257, torch.bfloat16), (30_522, torch.float16)])
+def test_logits_are_held_once(columns, dtype):
+    layer = torch.nn.Linear(768, columns, False, "cuda", dtype).requires_grad_(False)
+    x = sample((4096, 768), dtype, "cuda")
     function, expected = compiled(lambda x: layer(x), "fuse"), layer(x)
     function(x)
     torch.cuda.reset_peak_memory_stats()

@@ -33,13 +33,13 @@ def specialized_builds():
     """Every mode, looped and not, with each kind of handler among them."""
 
     def elementwise(x, labels):
-        return torch.where(x > 0, x.sin(), F.gelu(x)).half(), (x.long() // labels[:, None]) > 2
+        return torch.where(x > 0, x.sin(), F.gelu(x) / x.sqrt()), (x.long() // labels[:, None]) > 2
 
     def rows(x, labels):
         return F.cross_entropy(x.float(), labels, reduction="none"), x.std(1)
 
     def columns(x, labels):
-        return x.amax(0), (x > 0).sum(0)
+        return x.amax(0).half(), (x > 0).sum(0)
 
     def words(x, labels):
         return (x.double().acosh() * labels[:, None]).prod(1), x.flip(1).to(torch.float8_e5m2)

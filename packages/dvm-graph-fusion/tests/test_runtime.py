@@ -264,6 +264,33 @@ def test_capture_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("length", [1001, 1 << 14])
+def test_specialized_quotients_and_roots_have_eagers_bits(length):
+    def floats(exponents):
+        """A row has one exponent, so that all of a thread's elements may take the quick way."""
+        fractions = torch.randint(1 << 23, (len(exponents), length), device="cuda")
+        fractions[:, :3] = torch.tensor([0, 1, (1 << 23) - 1])
+        signs = torch.randint_like(fractions, 2) << 31
+        return (signs | exponents[:, None] << 23 | fractions).int().view(torch.float32)
+
+    def function(a, b):
+        return a / b, a.abs().sqrt(), b.sqrt()
+
+    edges = [0, 1, 2, 24, 25, 26, 27, 66, 67, 68, 126, 127, 128, 185, 186, 187, 252, 253, 254, 255]
+    pairs = torch.cartesian_prod(*[torch.tensor(edges, device="cuda")] * 2)
+    args = [floats(exponents) for exponents in pairs.t()]
+    fused, graph = Fused(function, *args), torch.cuda.CUDAGraph()
+    fused(*args)
+    with torch.cuda.graph(graph):  # This waits for the specialized build.
+        results = fused(*args)
+    graph.replay()
+    assert not fused.left
+    for ours, eager in zip(results, function(*args), strict=True):
+        assert ((ours.view(torch.int32) == eager.view(torch.int32)) | eager.isnan()).all()
+        assert torch.equal(ours.isnan(), eager.isnan())
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(37, 301), (1024, 768)], ids=str)
 def test_specialized_kernels_give_the_interpreters_bits(shape, dtype):

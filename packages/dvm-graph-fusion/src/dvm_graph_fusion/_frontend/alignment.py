@@ -71,8 +71,8 @@ def _aligned_shapes(product: Node) -> list[tuple[int, ...]] | None:
 def _staggers(product: Node, shapes: list[tuple[int, ...]]) -> bool:
     """Only a linear layer can, whose operands both have their terms side by side."""
     operands: Any = product.args
-    left, right = map(describe, operands[-2:])
-    if left.shape != shapes[-3] or _is_transposed(left) or not _is_transposed(right):
+    *bias, left, right = map(describe, operands)  # cuBLAS adds a bias quickly only to dense rows.
+    if bias or left.shape != shapes[0] or _is_transposed(left) or not _is_transposed(right):
         return False
     (rows, inner), columns = left.shape, right.shape[1]
     return stagger_if_it_pays(product, rows, inner, columns)

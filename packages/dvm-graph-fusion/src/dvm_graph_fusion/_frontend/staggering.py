@@ -34,22 +34,18 @@ def is_staggered(node: Node) -> bool:
     return _MARK in node.meta
 
 
-def staggered_product(*operands: Tensor) -> Tensor:
-    """Takes what ``mm`` takes; or ``addmm``, with a bias of one row."""
-    *bias, left, right = operands
-    multiply = torch.addmm if bias else torch.mm
+def staggered_product(left: Tensor, right: Tensor) -> Tensor:
+    # In 16 bits, cuBLAS would split so narrow a product's sums, and round each part.
+    ends = left.float() @ torch.cat([right[:, :ALIGNMENT], right[:, -ALIGNMENT:]], 1).float()
     columns = right.shape[1]
     result = left.new_empty(left.shape[0], columns)
-
-    def fill(rows: slice, part: slice) -> None:
-        multiply(*[row[part] for row in bias], left[rows], right[:, part], out=result[rows, part])
-
-    fill(slice(None), slice(ALIGNMENT))
-    fill(slice(None), slice(-ALIGNMENT, None))
+    result[:, :ALIGNMENT], result[:, -ALIGNMENT:] = ends.chunk(2, 1)
     period = _period(columns)
     for first in range(period):
         start = -first * columns % ALIGNMENT
-        fill(slice(first, None, period), slice(start, columns - (columns - start) % ALIGNMENT))
+        rows = slice(first, None, period)
+        aligned = slice(start, columns - (columns - start) % ALIGNMENT)
+        torch.mm(left[rows], right[:, aligned], out=result[rows, aligned])
     return result
 
 

@@ -17,10 +17,11 @@ X(CONSTANT)
 DVM_DIRECT_OPS(X)
 #undef X
 
-#define X(NAME, arity, is_long, expression)                                     \
-  ON(APPLY_##NAME)                                                              \
-    map_planes<arity, (is_long ? 8 : E)>(argument, arity > 2 ? next_word() : 0, \
-                                         [](float a, float b, float c) { return expression; });
+#define X(NAME, arity, is_long, expression)        \
+  ON(APPLY_##NAME)                                 \
+    apply<APPLY_##NAME, arity, (is_long ? 8 : E)>( \
+        argument, arity > 2 ? next_word() : 0,     \
+        [](float a, float b, float c) { return expression; });
 DVM_COMMON_OPS(X)
 #undef X
 

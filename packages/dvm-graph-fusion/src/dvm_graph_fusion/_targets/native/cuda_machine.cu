@@ -85,6 +85,22 @@ struct Machine : Cursor {
     }
   }
 
+  // The same. A specialized build first tries a quotient or a root with no branch for each element.
+  template <Handler Step, int Arity, int Turn, class Function>
+  DVM_MEMBER void apply(unsigned second, unsigned third, Function function) {
+    if constexpr (IS_SPECIALIZED && (Step == APPLY_DIV_F || Step == APPLY_SQRT_F)) {
+      float before[E];
+      FOR_EACH(e, E) before[e] = acc[e];
+      OrdinaryMath math;
+      map_planes<Arity, Turn>(second, third, [&](float a, float b, float) {
+        return Step == APPLY_DIV_F ? math.divide(a, b) : math.root(a);
+      });
+      if (__builtin_expect(math.was_right(), true)) return;
+      FOR_EACH(e, E) acc[e] = before[e];
+    }
+    map_planes<Arity, Turn>(second, third, function);
+  }
+
   // Adds this thread's elements to a running total: one number, or in column mode E of them.
   template <class Combine>
   DVM_MEMBER void fold(unsigned place, unsigned, float identity, Combine combine) {

@@ -79,6 +79,7 @@ DVM_INLINE float polynomial(float x, float sum, Rest... rest) {
     return a;                                             \
   }
 X(quick_exp2, "ex2")
+X(quick_rsqrt, "rsqrt")
 X(v_quick_reciprocal, "rcp")
 #undef X
 
@@ -316,6 +317,32 @@ struct Divisor {
     const float guess = a * scale * reciprocal;
     const float better = fmaf(-fmaf(scaled, guess, -a * scale), reciprocal, guess);
     return better == better ? better : guess;
+  }
+};
+
+// Rounded quotients and roots by Newton's steps, which are right for operands of ordinary size.
+// The library branches on each element's size. This notes them all, so that a thread asks once.
+struct OrdinaryMath {
+  static constexpr unsigned LEAST_SQUARE = 0x0d000000, LARGEST_FLOAT = 0x7f7fffff;
+  float least = 1, largest = 1;
+  unsigned furthest_square = 0;
+
+  DVM_MEMBER float divide(float a, float b) {
+    least = fminf(least, fminf(fabsf(a), fabsf(b)));
+    largest = fmaxf(largest, fmaxf(fabsf(a), fabsf(b)));
+    const float rough = v_quick_reciprocal(b);
+    const float reciprocal = fmaf(rough, fmaf(-b, rough, 1.0f), rough), guess = a * reciprocal;
+    return fmaf(reciprocal, fmaf(-b, guess, a), guess);
+  }
+
+  DVM_MEMBER float root(float a) {
+    furthest_square = max(furthest_square, bits_of(a) - LEAST_SQUARE);
+    const float inverse = quick_rsqrt(a), guess = a * inverse;
+    return fmaf(fmaf(-guess, guess, a), 0.5f * inverse, guess);
+  }
+
+  DVM_MEMBER bool was_right() const {
+    return least > 0x1p-60f && largest < 0x1p60f && furthest_square <= LARGEST_FLOAT - LEAST_SQUARE;
   }
 };
 

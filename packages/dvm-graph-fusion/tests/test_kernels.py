@@ -173,6 +173,19 @@ def test_bad_integers_get_eagers_errors():
         Fused(lambda a, b: a // b, target, target)(target, target)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64], ids=str)
+def test_division_by_zero_gives_eagers_value_on_cuda(dtype):
+    def function(a, b):
+        results = a % b, a.fmod(b), a // b, a.div(b, rounding_mode="trunc")
+        return results, [result.double() for result in results]
+
+    a = torch.tensor([0, 7, -7, 2**31, 2**32 - 1, 2**32, -(2**40)], device="cuda").to(dtype)
+    fused = Fused(function, a, torch.zeros_like(a))
+    assert_same(fused(a, torch.zeros_like(a)), function(a, torch.zeros_like(a)), atol=0, rtol=0)
+    assert not fused.left
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_work_after_a_product_is_done_in_place(device, dtype):

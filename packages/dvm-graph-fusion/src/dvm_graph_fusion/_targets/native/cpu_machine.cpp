@@ -32,7 +32,7 @@ DVM_INLINE void fill(T* to, int count, T value) {
 thread_local Fault fault;
 // The last kind wins, so the error does not depend on the order of the work.
 void note(Fault found) { fault = found > fault ? found : fault; }
-Int division_by_zero() { return note(FAULT_DIVISION), 0; }
+Int division_by_zero(Int) { return note(FAULT_DIVISION), 0; }
 Int index_out_of_bounds() { return note(FAULT_INDEX), 0; }
 
 #include "functions.h"

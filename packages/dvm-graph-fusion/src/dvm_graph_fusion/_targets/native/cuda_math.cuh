@@ -263,8 +263,9 @@ DVM_INLINE unsigned pack(const float* values) {
   }
 }
 
-// As in eager on CUDA: the first gives an arbitrary value, and the second is a device assertion.
-DVM_INLINE Int division_by_zero() { return -1; }
+// As in eager on CUDA. The first gives all ones, or 32 of them for a dividend that fits in so many
+// bits. The second is a device assertion.
+DVM_INLINE Int division_by_zero(Int dividend) { return dividend >> 32 ? -1 : 0xffffffffll; }
 DVM_INLINE Int index_out_of_bounds() { return __trap(), 0; }
 
 #include "functions.h"

@@ -83,7 +83,7 @@ DVM_INLINE V v_floor_div(V a, V b) {
 DVM_INLINE Int wrapping_mul(Int a, Int b) { return Int((unsigned long long)a * b); }
 
 DVM_INLINE Int v_trunc_div(Int a, Int b) {
-  if (b == 0) return division_by_zero();
+  if (b == 0) return division_by_zero(a);
   return b == -1 ? wrapping_mul(a, b) : a / b;  // the least integer over -1 would trap
 }
 
@@ -92,9 +92,15 @@ DVM_INLINE Int v_floor_div(Int a, Int b) {
   return quotient - (wrapping_mul(quotient, b) != a && (a < 0) != (b < 0));
 }
 
-DVM_INLINE Int v_remainder(Int a, Int b) { return a - wrapping_mul(v_floor_div(a, b), b); }
+DVM_INLINE Int v_remainder(Int a, Int b) {
+  if (b == 0) return division_by_zero(a);
+  return a - wrapping_mul(v_floor_div(a, b), b);
+}
 
-DVM_INLINE Int v_fmod(Int a, Int b) { return a - wrapping_mul(v_trunc_div(a, b), b); }
+DVM_INLINE Int v_fmod(Int a, Int b) {
+  if (b == 0) return division_by_zero(a);
+  return a - wrapping_mul(v_trunc_div(a, b), b);
+}
 
 DVM_INLINE Int v_pow(Int a, Int b) {
   if (b < 0) return a == 1 ? 1 : a == -1 ? (b & 1 ? -1 : 1) : 0;

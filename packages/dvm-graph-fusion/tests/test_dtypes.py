@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ALL_ROUTES, DEVICES, Fused, assert_same, check, compiled, fused_ops, sample
+from torch.utils._pytree import tree_leaves
 
 from dvm_graph_fusion._ir.dtypes import READINGS
 
@@ -101,6 +102,37 @@ def test_moves_keep_the_bits_of_every_nan(device, dtype):
     for ours, eager in zip(fused(*args), function(*args), strict=True):
         assert torch.equal(ours.view(torch.uint8), eager.view(torch.uint8))
     assert not fused.left
+
+
+CHOICES = {
+    "between tensors": lambda x, mask: x.where(mask, x.t()),
+    "zero": lambda x, mask: x.triu(),
+    "a number": lambda x, mask: x.masked_fill(mask, -0.1),
+    "twice": lambda x, mask: x.masked_fill(mask, -math.inf).masked_fill(mask.t(), -0.0),
+    "beside arithmetic": lambda x, mask: (x.masked_fill(mask, 3), mask.to(x.dtype) * 0.5),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", CHOICES)
+def test_choices_keep_the_bits_of_every_nan(device, dtype, name):
+    bits = torch.arange(2**16, device=device).short().view(256, 256)
+    args = bits.view(dtype), torch.rand(256, 256, device=device) < 0.5
+    fused = Fused(CHOICES[name], *args)
+    pairs = zip(tree_leaves(fused(*args)), tree_leaves(CHOICES[name](*args)), strict=True)
+    assert all(torch.equal(ours.view(torch.int16), x.view(torch.int16)) for ours, x in pairs)
+    assert not fused.left
+
+
+@pytest.mark.parametrize("number", [3, 1e-6, 1e-3, 65504, math.nan])
+def test_a_chosen_number_may_be_an_operand_too(device, number):
+    def function(x, y, mask):
+        chosen = y.where(mask, number)
+        return x.masked_fill(mask, number), chosen, chosen.float() * number
+
+    x, y = (sample((9, 40), torch.float16, device) for _ in range(2))
+    check(function, x, y, x > 0, kernels=1)
+    check(lambda x, mask: x.masked_fill(mask, number), x, x > 0, rtol=0, atol=0)
 
 
 def test_a_bit_cast_never_lends_its_memory_to_another_dtype(device):

@@ -11,6 +11,7 @@ from support import (
     ROUTES,
     Fused,
     assert_same,
+    check,
     compiled,
     fused_ops,
     reasons,
@@ -154,6 +155,13 @@ def test_numbers_are_rounded_and_zeros_signed_as_in_eager(route, device):
     for number in (0.1, 0.7, 1.3):
         assert_same(run(x, zeros, number), function(x, zeros, number), rtol=0, atol=0)
     assert {"add", "mul"} <= fused_ops()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reduce", [torch.sum, torch.nansum, torch.mean])
+@pytest.mark.parametrize("shape", [(), (5, 1), (5, 2)], ids=str)
+def test_a_sum_of_negative_zeros_is_positive(device, reduce, shape):
+    check(lambda x: 1 / reduce(x * 2, -1), torch.full(shape, -0.0, device=device))
 
 
 REFUSED = {

@@ -5,7 +5,17 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALL_ROUTES, DEVICES, H100, Fused, assert_same, check, compiled, fused_ops, sample
+from support import (
+    ALL_ROUTES,
+    DEVICES,
+    H100,
+    Fused,
+    assert_same,
+    check,
+    compiled,
+    fused_ops,
+    sample,
+)
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._compiler.plan import Planner

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._ir.dtypes import RAW_BITS, DType, RegisterType
+from .._ir.dtypes import DType, RegisterType
 from .._ir.ops import REDUCTIONS
 from .._ir.sizes import Shape, Size, argument, contiguous_strides, product
 from .._lazy import cached_property
@@ -153,21 +153,6 @@ class Kernel:
         )
         stores = tuple(store._replace(node=moved[store.node]) for store in stores)
         return Kernel(self.sizes, self.reduced, nodes, stores)
-
-    def with_raw_moves(self) -> "Kernel":
-        """A narrow float that is only loaded and stored keeps all its bits."""
-        nodes, stores = list(self.nodes), list(self.stores)
-        operands = {arg for node in nodes for arg in node.args}
-        for position, node in enumerate(nodes):
-            kind = node.attr.kind if node.op == "load" and position not in operands else None
-            numbers = [n for n, store in enumerate(stores) if store.node == position]
-            is_moved = all(stores[n].access.kind is kind for n in numbers)
-            if isinstance(kind, DType) and kind.is_reduced and is_moved:
-                raw = RAW_BITS[kind.size]
-                nodes[position] = node._replace(attr=node.attr._replace(kind=raw))
-                for n in numbers:
-                    stores[n] = stores[n]._replace(access=stores[n].access._replace(kind=raw))
-        return Kernel(self.sizes, self.reduced, tuple(nodes), tuple(stores))
 
     def split(self, first_buffer: int) -> tuple["Kernel", "Kernel", list[Buffer]]:
         """A single-pass kernel as two: one writes partial results, the other joins them."""

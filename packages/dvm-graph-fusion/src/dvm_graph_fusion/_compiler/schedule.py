@@ -17,6 +17,7 @@ from .indexing import ORIGIN, Index, along, combine
 from .keeping import checked_apart, patched_in_turn, worth_keeping
 from .kernel import Buffer, Kernel, Store
 from .listing import fits
+from .moves import with_raw_moves
 from .tasks import DoesNotFitError, Home, NeedsBufferError, Scatter, Task
 
 # A task tries to join only so many kernels, which keeps scheduling linear.
@@ -104,7 +105,7 @@ class _Scheduler:
         products = range(len(self.program.arguments), self.first_buffer)
         dead = {*self.program.donated, *products} - set(outputs)
         dtypes = {home.buffer: self.values[n].dtype for n, home in self.homes.items()}
-        kernels = [one.with_raw_moves() for one in with_donors(kernels, targets, dead, dtypes)]
+        kernels = [with_raw_moves(one) for one in with_donors(kernels, targets, dead, dtypes)]
         overwritten = frozenset(targets.values())
         return Schedule(tuple(self.products), buffers, tuple(kernels), outputs, overwritten)
 

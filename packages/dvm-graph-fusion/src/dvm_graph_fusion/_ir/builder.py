@@ -104,6 +104,8 @@ class Term:
         dims = tuple(sorted(dim for dim in dims if self.shape[dim] != 1))
         if op == "sum" and len(dims) > 1 and self._has_like_rows(dims[-1]):
             return self.reduce(op, dims[-1:]).reduce(op, dims[:-1])
+        if op == "sum" and not dims and self.dtype.is_floating:
+            return self + 0  # A sum starts from zero, so it is never -0.0.
         shape = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
         return self._derive(op, shape, dims) if dims else self
 

@@ -143,7 +143,7 @@ def vector_norm(
     dims = dims_of(term, dim)
     if known(ord) == 0:
         return call.rounded(x).apply("ne", 0).to(term.dtype).reduce("sum", dims)
-    if ord == 1 or term.reduce("sum", dims) is term:
+    if ord == 1 or all(term.shape[dim] == 1 for dim in dims):
         return term.apply("abs").reduce("sum", dims)
     if ord == 2:
         return (term * term).reduce("sum", dims).apply("sqrt")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,13 +32,23 @@ SHAPES = {
     "cuda": {"cache": (1024, 2048), "middle": (4096, 4096), "memory": (16384, 4096)},
 }
 ROUNDS = 9
+TURN_SECONDS = 0.01
+
+
+def mean_of_a_turn(call: Callable[[], Any]) -> float:
+    """The clock ends a turn: a count chosen during a stall would time cold calls in every round."""
+    start, elapsed, calls = time.perf_counter(), 0.0, 0
+    while elapsed < TURN_SECONDS:
+        call()
+        elapsed, calls = time.perf_counter() - start, calls + 1
+    return elapsed / calls
 
 
 def timer(call: Callable[[], Any], device: str) -> Callable[[], float]:
     """On the GPU the calls are replayed from a CUDA graph, so that Python's time is left out."""
     call()
     if device == "cpu":
-        return functools.partial(seconds, call, device, max(1, int(0.01 / seconds(call, device))))
+        return functools.partial(mean_of_a_turn, call)
     graph, calls = torch.cuda.CUDAGraph(), 10
     with torch.cuda.graph(graph):
         for _ in range(calls):
@@ -79,7 +90,7 @@ class Bench:
         return {
             "kernel": name,
             "size": size,
-            **{f"{backend} µs": time * 1e6 for backend, time in times.items()},
+            **{f"{backend} µs": taken * 1e6 for backend, taken in times.items()},
             **ratios(times),
             "share of copy bandwidth": moved / times["dvm"] / copy_rate,
         }
@@ -126,4 +137,5 @@ def run(
             if row := ask(owners[case], "measure", case):
                 if stock and row["size"] == "memory":
                     row |= ask(stock, "measure_huge_pages", case) or {}
+                    stock.pause()
                 yield row

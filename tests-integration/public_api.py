@@ -12,7 +12,7 @@ from pathlib import Path
 from installed import MODULES
 
 PINS = Path(__file__).parent / "api"
-HANDLE = "_shared.switch:Handle"
+HANDLE = "_shared.life_cycle:Handle"
 REPORT = ("_shared.reporting:Report", "_shared.reporting:Entry")
 # Classes that users do not import, but whose objects they get or whose fields are the options.
 INDIRECT = {

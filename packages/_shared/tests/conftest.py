@@ -14,7 +14,7 @@ def copies(tmp_path, request, monkeypatch):
         (tmp_path / name / "_shared").symlink_to(request.path.parents[1] / "src")
     monkeypatch.syspath_prepend(tmp_path)
     for name in names:
-        for module in ("passes", "patching", "reporting", "switch"):
+        for module in ("passes", "patching", "reporting", "life_cycle"):
             importlib.import_module(f"{name}._shared.{module}")
     yield [sys.modules[f"{name}._shared"] for name in names]
     for module in [module for module in sys.modules if module.startswith(names)]:

@@ -71,7 +71,7 @@ def test_missing_hook_leaves_nothing_applied(shared, library):
         patches.enter_context(shared.patching.wrapped(library, "greet", suffix("1")))
         shared.patching.require("torch", "no_such.hook")
 
-    switch = shared.switch.Switch(install)
+    switch = shared.life_cycle.Switch(install)
     with pytest.raises(RuntimeError, match=r"torch\.no_such\.hook.*2\.11 to 2\.16"):
         switch.enable("options")
     assert library.greet is original
@@ -80,7 +80,7 @@ def test_missing_hook_leaves_nothing_applied(shared, library):
 
 def test_switch_nests(shared):
     events = []
-    switch = shared.switch.Switch(lambda patches: patches.callback(events.append, "undone"))
+    switch = shared.life_cycle.Switch(lambda patches: patches.callback(events.append, "undone"))
     with switch.enable("outer"):
         with switch.enable("inner"):
             assert switch.options == "inner"
@@ -97,9 +97,9 @@ def test_bad_options_list_the_valid_ones(shared):
         colour: str = "red"
 
     with pytest.raises(TypeError, match=r"'color'.*colour"):
-        shared.switch.parse_options(Options, {"color": "red"})
+        shared.life_cycle.parse_options(Options, {"color": "red"})
     with pytest.raises(ValueError, match="True, False"):
-        shared.switch.check_choice("flag", 1, (True, False))
+        shared.life_cycle.check_choice("flag", 1, (True, False))
 
 
 def test_ledger_counts_and_is_bounded(shared):

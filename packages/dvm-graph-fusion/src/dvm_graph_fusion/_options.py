@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ._shared.switch import check_choice
+from ._shared.life_cycle import check_choice
 
 
 @dataclass(frozen=True)

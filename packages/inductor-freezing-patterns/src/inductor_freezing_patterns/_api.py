@@ -11,7 +11,7 @@ from ._hooks.switch import SWITCH
 from ._options import LEDGER, Options
 from ._passes.pipeline import prepare_graph, run_pipeline
 from ._shared import reporting
-from ._shared.switch import Handle, parse_options
+from ._shared.life_cycle import Handle, parse_options
 from ._weights.store import STORE
 
 

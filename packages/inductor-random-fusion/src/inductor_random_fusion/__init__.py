@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ._settings import LEDGER, Options
+from ._shared.life_cycle import Handle, Switch, parse_options
 from ._shared.reporting import Report
-from ._shared.switch import Handle, Switch, parse_options
 
 if TYPE_CHECKING:
     import torch.fx

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from ._shared.life_cycle import check_choice
 from ._shared.reporting import Ledger
-from ._shared.switch import check_choice
 
 LEDGER = Ledger()
 

@@ -9,8 +9,8 @@ from ._compat import INDUCTOR_UTILS, Target
 from ._device import NPU_ALIGN_BYTES, npu_module
 from ._hook import LEDGER, Around, Hook
 from ._interface import Declaration
+from ._shared.life_cycle import Handle
 from ._shared.patching import require
-from ._shared.switch import Handle
 
 _BACKEND_WITHOUT_GPU = "ascendc"
 

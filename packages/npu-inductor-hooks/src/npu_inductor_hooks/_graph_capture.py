@@ -5,8 +5,8 @@ from typing import Any
 
 from ._compat import INDUCTOR_UTILS, Target
 from ._hook import LEDGER, Around, Hook
+from ._shared.life_cycle import Handle
 from ._shared.patching import require
-from ._shared.switch import Handle
 
 # Ops are named without their overloads, so that each entry covers them all.
 _INDEX_PUTS = (

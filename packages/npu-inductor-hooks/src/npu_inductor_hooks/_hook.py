@@ -11,9 +11,9 @@ from typing import Any
 
 from . import _compat
 from ._compat import Target
+from ._shared.life_cycle import Handle, Switch
 from ._shared.patching import require, wrapped
 from ._shared.reporting import Ledger, Report
-from ._shared.switch import Handle, Switch
 
 LEDGER = Ledger()
 HOOKS: list["Hook"] = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._hook import HOOKS
-from ._shared.switch import Handle, parse_options
+from ._shared.life_cycle import Handle, parse_options
 
 
 @dataclass(frozen=True)

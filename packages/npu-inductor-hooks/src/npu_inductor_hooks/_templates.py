@@ -9,7 +9,7 @@ from typing import Any
 from . import _compat
 from ._compat import INDUCTOR_UTILS, Target
 from ._hook import LEDGER, Around, Hook
-from ._shared.switch import Handle
+from ._shared.life_cycle import Handle
 
 log = logging.getLogger("npu_inductor_hooks")
 

@@ -10,7 +10,7 @@ from ._compat import TRITON_UTILS, Target
 from ._device import npu_is_the_accelerator
 from ._hook import Around, Hook
 from ._interface import Declaration
-from ._shared.switch import Handle
+from ._shared.life_cycle import Handle
 
 
 def _npu_has_triton() -> bool:

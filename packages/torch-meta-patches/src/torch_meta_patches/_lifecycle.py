@@ -16,8 +16,8 @@ from ._device.autocast import support_autocast_for_meta
 from ._device.imitation import DEVICES, behave_like_device
 from ._device.masked_scatter import patch_masked_scatter
 from ._dispatch.patch import ledger
+from ._shared.life_cycle import Handle, check_choice, parse_options
 from ._shared.reporting import Report
-from ._shared.switch import Handle, check_choice, parse_options
 from ._values.assumptions import Policy
 from ._values.patches import (
     DEFAULT_MAX_KNOWN_ELEMENTS,

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from .._frontend.rules import overloads_named
 from .._options import Options
-from .._shared.switch import Handle, Switch, parse_options
+from .._shared.life_cycle import Handle, Switch, parse_options
 from .inductor.hooks import install
 
 SWITCH: Switch[Options] = Switch(lambda patches: install(patches, current_options))

@@ -5,9 +5,9 @@ import functools
 
 from .. import _compat
 from .._options import Options
+from .._shared.life_cycle import Switch
 from .._shared.passes import PackagePass, Stage, inductor_settings
 from .._shared.patching import wrapped
-from .._shared.switch import Switch
 from .._stock.attention import apply_patterns
 from .._stock.cumsum import guard_cumsums
 from .._weights import headers

@@ -12,8 +12,8 @@ import torch
 
 from .. import _compat
 from .._draws.intrinsics import KEY_STEPS, MULTIPLIERS, PHILOX_WORD, ROUNDS, SCALE_TO_RANGE
+from .._shared.life_cycle import Switch
 from .._shared.patching import wrapped
-from .._shared.switch import Switch
 
 _OURS = (PHILOX_WORD.cpp, SCALE_TO_RANGE.cpp)
 

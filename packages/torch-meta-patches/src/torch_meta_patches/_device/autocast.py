@@ -18,8 +18,8 @@ from .._compat import Key, Op, aten
 from .._compiler.graphs import separate_cache_entries
 from .._dispatch.interception import Arguments, Keywords, arguments_by_name, tensors_in
 from .._dispatch.patch import Patch
+from .._shared.life_cycle import check_choice
 from .._shared.patching import require, wrapped
-from .._shared.switch import check_choice
 from .autocast_rules import Rule, rules
 from .imitation import DEVICES
 from .sharding import is_distributed

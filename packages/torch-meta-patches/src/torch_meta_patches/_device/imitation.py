@@ -18,8 +18,8 @@ from .._dispatch.interception import (
     intercepting,
 )
 from .._dispatch.patch import Patch
+from .._shared.life_cycle import check_choice
 from .._shared.patching import require, wrapped
-from .._shared.switch import check_choice
 from .._values.assumptions import presume_finite
 from . import sharding
 from .attention import attend

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Generic, TypeVar
 
+from .._shared.life_cycle import Switch
 from .._shared.reporting import Ledger
-from .._shared.switch import Switch
 
 Options = TypeVar("Options")
 

@@ -14,7 +14,7 @@ import torch
 from .._compat import Op, short_name
 from .._dispatch.interception import Arguments, Keywords, arguments_by_name
 from .._dispatch.patch import Patch, ledger
-from .._shared.switch import check_choice
+from .._shared.life_cycle import check_choice
 from . import twins
 from .twins import Contents, Step
 

@@ -12,9 +12,9 @@ from ..._frontend.lists import expand_lists
 from ..._frontend.pooling_offsets import use_pooling_offsets
 from ..._frontend.rewrite import fuse_graph
 from ..._options import Options
+from ..._shared.life_cycle import check_choice
 from ..._shared.passes import package_digest
 from ..._shared.patching import require
-from ..._shared.switch import check_choice
 from ..._targets import target_for
 from ..._targets.extension import native
 from ..codegen import add_region_call, generate, resolve_negation

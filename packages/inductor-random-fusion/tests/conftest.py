@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import inductor_random_fusion as fusion
-from inductor_random_fusion._settings import LEDGER
+from inductor_random_fusion._ledger import LEDGER
 
 
 @pytest.fixture(autouse=True)

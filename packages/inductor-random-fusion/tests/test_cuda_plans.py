@@ -13,7 +13,7 @@ import inductor_random_fusion as fusion
 from inductor_random_fusion._draws.intrinsics import UNSIGNED_REMAINDER
 from inductor_random_fusion._draws.reference import values_at
 from inductor_random_fusion._planning import eager
-from inductor_random_fusion._planning.plans import Declined
+from inductor_random_fusion._planning.common import Declined
 from inductor_random_fusion._planning.requests import Request
 from inductor_random_fusion._runtime import operators
 

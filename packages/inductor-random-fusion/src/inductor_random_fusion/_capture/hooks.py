@@ -14,11 +14,12 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _compat
 from .._codegen import lowering  # noqa: F401 (registers the lowering)
 from .._codegen.cpp import CPP_INTRINSICS
+from .._ledger import LEDGER
+from .._options import Options
 from .._planning.eager import describe_gpus
 from .._planning.requests import uses_generator
+from .._rewriting.graph_pass import CHAINED, replace_random_ops
 from .._rewriting.partitioning import save_pinned_values
-from .._rewriting.rewrite import CHAINED, replace_random_ops
-from .._settings import LEDGER, Options
 from .._shared.passes import PackagePass, Stage, inductor_settings
 from .._shared.patching import require, wrapped
 from .alignment import guard_alignments

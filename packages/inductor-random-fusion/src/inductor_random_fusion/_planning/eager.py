@@ -17,7 +17,7 @@ from .._draws.formulas import rounded, working_dtype
 from .._draws.recipe import Int, Recipe, Spread
 from .._draws.reference import values_at
 from .._runtime.generators import WORDS_PER_BLOCK
-from .plans import Declined, Plan, memory_order
+from .common import Declined, Plan, memory_order
 from .requests import Request
 
 VECTOR_BYTES = 16

@@ -8,7 +8,7 @@ from .. import _compat
 from .._draws.formulas import rounded, working_dtype
 from .._draws.recipe import Recipe, Spread
 from .._runtime.aten import mask_dtype
-from .plans import Plan
+from .common import Plan
 from .requests import Request
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 from .. import _compat
 from .._draws.formulas import rounded, working_dtype
 from .._draws.recipe import Int
-from .._planning.plans import Plan, memory_order
+from .._planning.common import Plan, memory_order
 from .._planning.requests import Request, arguments, example, is_in_place, written_as
 from .._runtime import operators
 from .builder import CONVERT, Builder

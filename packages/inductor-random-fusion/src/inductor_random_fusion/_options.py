@@ -1,11 +1,8 @@
-"""The options of ``enable()``, and the ledger behind ``report()``."""
+"""The options of ``enable()``."""
 
 from dataclasses import dataclass
 
 from ._shared.life_cycle import check_choice
-from ._shared.reporting import Ledger
-
-LEDGER = Ledger()
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _compat
+from .._ledger import LEDGER
+from .._options import Options
+from .._planning.common import Declined, Plan, check_fusible
 from .._planning.eager import plan_eager
-from .._planning.plans import Declined, Plan, check_fusible
 from .._planning.portable import plan_portable
 from .._planning.requests import (
     Request,
@@ -22,7 +24,6 @@ from .._planning.requests import (
     uses_generator,
 )
 from .._runtime import operators
-from .._settings import LEDGER, Options
 from . import replacements
 from .builder import Builder
 from .partitioning import first_tangent, in_backward, pin_to_phase, untagged_backward_nodes

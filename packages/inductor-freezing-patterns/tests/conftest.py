@@ -3,8 +3,8 @@ import torch
 from torch._inductor import config
 
 import inductor_freezing_patterns as ifp
-from inductor_freezing_patterns._options import LEDGER
-from inductor_freezing_patterns._passes.patterns import PASSES
+from inductor_freezing_patterns._ledger import LEDGER
+from inductor_freezing_patterns._passes.user_patterns import PASSES
 
 
 @pytest.fixture(autouse=True)

@@ -8,11 +8,11 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 
 import inductor_freezing_patterns as ifp
-from inductor_freezing_patterns import _compat
+from inductor_freezing_patterns._compat.lookup import HOOKS
 
 
 def hooks():
-    return [hook.get() for hook in _compat._HOOKS if hook.name != "try_get"]
+    return [hook.get() for hook in HOOKS if hook.name != "try_get"]
 
 
 def scaled_linear():

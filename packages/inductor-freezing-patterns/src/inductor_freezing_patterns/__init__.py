@@ -1,7 +1,9 @@
 """Inference freezing for torch.compile that is correct and fast."""
 
-from ._api import disable, enable, freezing_passes, is_enabled, report
-from ._passes.patterns import register_binary_folding_pattern, register_freezing_graph_pattern
+from ._passes.user_patterns import register_binary_folding_pattern, register_freezing_graph_pattern
+from ._report import report
+from ._standalone import freezing_passes
+from ._switch import disable, enable, is_enabled
 
 __all__ = [
     "disable",

@@ -1,15 +1,9 @@
-"""The rewrites by name, and the record of what they did."""
+"""The options of ``enable()``: the rewrites by name."""
 
 from dataclasses import dataclass, fields
 
+from ._ledger import DeclinedError
 from ._shared.life_cycle import check_choice
-from ._shared.reporting import Ledger
-
-LEDGER = Ledger()
-
-
-class DeclinedError(Exception):
-    """A rewrite does not apply here. The message is the reason that ``report()`` shows."""
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,16 @@ from torch.fx import GraphModule, Node
 
 from .. import _compat
 from .._compat import example_of
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 
 # Functions from these modules write only where their name or their arguments say so.
 KNOWN_MODULES = {
     "_operator",
     "builtins",
     "torch",
-    "torch._C._linalg",
-    "torch._C._nn",
-    "torch._C._special",
-    "torch._tensor",
     "torch.functional",
     "torch.nn.functional",
+    *_compat.FUNCTION_MODULES,
 }
 WRITING_OPERATORS = {
     "setattr",
@@ -37,7 +34,6 @@ RESTRIDING = {
     *("set_", "resize_", "resize_as_", "resize_storage_bytes_", "as_strided_"),
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
 }
-GRAD_MODE_SWITCHES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
 MAX_MASK_NODES = 400
 # Dynamo does not check that inputs stay apart from call to call, so they count as one storage.
 INPUTS = 0
@@ -80,7 +76,9 @@ class Dataflow:
         self._outside = {INPUTS, *(key for node in returned for key in self.storages(node))}
         self._nodes = list(self.order)
         self._mode_switches = [
-            index for node, index in self.order.items() if _target_name(node) in GRAD_MODE_SWITCHES
+            index
+            for node, index in self.order.items()
+            if _compat.switches_grad_mode(_target_name(node))
         ]
         self._writes: dict[int, list[int]] = collections.defaultdict(list)
         for node, index in self.order.items():
@@ -152,7 +150,7 @@ def _check_plain(nodes: Iterable[Node]) -> None:
         if _target_name(node) in RESTRIDING:
             raise DeclinedError("the graph changes a tensor's shape or storage in place")
         is_transformed = any(_compat.is_transformed(tensor) for tensor in tensors_in(node))
-        if is_transformed or _target_name(node) == "_make_dual":
+        if is_transformed or _compat.makes_dual_tensor(_target_name(node)):
             raise DeclinedError("the graph is under torch.func or forward-mode differentiation")
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from .. import _compat
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .regions import Region, UndecidedError, as_expression, simplest
 
 Position = tuple[Any, ...]

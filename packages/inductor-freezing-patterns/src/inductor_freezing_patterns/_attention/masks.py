@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from .. import _compat
 from .._compat import example_of
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .._weights.recipes import real_tensors
 from .dataflow import Dataflow, tensors_in
 from .elements import Elements, ElementTracer

@@ -9,9 +9,10 @@ from torch.fx import GraphModule, Node, map_arg
 
 from .. import _compat
 from .._compat import example_of
-from .._options import LEDGER, DeclinedError, Options
+from .._ledger import LEDGER, DeclinedError
+from .._options import Options
 from .dataflow import Dataflow, name_of, written_by
-from .heads import ATTENTION, HEAD_AXIS, RepeatedHeads, find_repeated_heads
+from .grouped_query import ATTENTION, HEAD_AXIS, RepeatedHeads, find_repeated_heads
 from .masks import Mask, MaskReader, run_node
 from .regions import as_expression
 

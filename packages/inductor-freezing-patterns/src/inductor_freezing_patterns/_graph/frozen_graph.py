@@ -9,7 +9,8 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from .. import _compat
-from .._options import LEDGER, DeclinedError, Options
+from .._ledger import LEDGER, DeclinedError
+from .._options import Options
 from .._weights.constant import Constant
 from .._weights.recipes import Recipe, Source, evaluate, literal, real_tensors
 from .._weights.store import STORE

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .._weights.lending import source_of
 from .._weights.recipes import Recipe, derive
 from .affine import Step

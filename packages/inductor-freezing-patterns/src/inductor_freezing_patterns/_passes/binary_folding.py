@@ -15,7 +15,7 @@ from .._graph.affine import (
 )
 from .._graph.frozen_graph import FrozenGraph, only_user, value_of
 from .._graph.layers import Layer, as_layer, check_bias, layers, rescale_outputs, rounding_cost
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .._weights.recipes import Recipe, derive
 
 aten = torch.ops.aten

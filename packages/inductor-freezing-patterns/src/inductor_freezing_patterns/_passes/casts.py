@@ -7,7 +7,7 @@ from torch.fx import Node
 from .._graph.affine import CASTS, holds_every_value_of, is_float_cast
 from .._graph.aliasing import is_exposed, may_alias_input
 from .._graph.frozen_graph import FrozenGraph, value_of
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 
 
 def remove_casts(frozen: FrozenGraph) -> int:

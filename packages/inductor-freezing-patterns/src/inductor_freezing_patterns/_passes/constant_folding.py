@@ -11,8 +11,8 @@ from .. import _compat
 from .._graph.affine import is_float_cast
 from .._graph.aliasing import may_alias_input, readers
 from .._graph.frozen_graph import FrozenGraph, value_of
+from .._weights.model_tensor import KERNEL_ALIGNMENT
 from .._weights.recipes import Recipe, Source, derive
-from .._weights.weight import KERNEL_ALIGNMENT
 
 # Other libraries' operators may keep state or talk to other processes.
 PURE_LIBRARIES = {"aten", "prims", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed"}

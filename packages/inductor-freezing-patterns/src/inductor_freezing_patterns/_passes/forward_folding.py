@@ -30,7 +30,7 @@ from .._graph.layers import (
     rounding_cost,
     scale_channels,
 )
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .._weights.recipes import Recipe, derive
 
 aten = torch.ops.aten

@@ -22,7 +22,7 @@ from .._graph.layers import (
     round_parts,
     rounding_cost,
 )
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .._weights.lending import source_of
 from .._weights.recipes import Source, derive
 

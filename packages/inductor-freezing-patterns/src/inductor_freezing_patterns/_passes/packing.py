@@ -11,8 +11,8 @@ from torch.fx import Node
 from .. import _compat
 from .._graph.frozen_graph import FrozenGraph, value_of
 from .._graph.layers import Layer, as_layer, layers
-from .._options import LEDGER
-from .repacking import is_packed_for_onednn
+from .._ledger import LEDGER
+from .layout_reuse import is_packed_for_onednn
 
 aten = torch.ops.aten
 

@@ -8,12 +8,13 @@ from torch.fx import GraphModule
 
 from .. import _compat
 from .._graph.frozen_graph import FrozenGraph
-from .._options import LEDGER
+from .._ledger import LEDGER
 from .attention_scale import fold_attention_scales
 from .binary_folding import fold_binary_ops
 from .casts import remove_casts
 from .constant_folding import align_weights, fold_constants
 from .forward_folding import fold_forward
+from .layout_reuse import reuse_packed_weights
 from .merging import add_summed_layers, merge_layers
 from .packing import (
     apply_stock_patterns,
@@ -21,8 +22,7 @@ from .packing import (
     pack_linears_for_onednn,
     protect_added_constants,
 )
-from .patterns import BINARY_FOLDING, PASSES
-from .repacking import reuse_packed_weights
+from .user_patterns import BINARY_FOLDING, PASSES
 
 SPARE_ROUNDS = 100
 

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .._graph.frozen_graph import add_call, value_of
-from .._options import LEDGER
+from .._ledger import LEDGER
 from .._weights.recipes import real_tensors
 
 aten = torch.ops.aten

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .memory import Memory
+from .model_tensor import Weight
 from .recipes import Recipe, real_tensors
-from .weight import Weight
 
 
 class Graveyard:

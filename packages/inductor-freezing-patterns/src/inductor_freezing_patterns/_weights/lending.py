@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from .._options import LEDGER, DeclinedError
+from .._ledger import LEDGER, DeclinedError
 from .constant import Constant
 from .memory import LENT, bytes_of
+from .model_tensor import KERNEL_ALIGNMENT, Weight
 from .recipes import Recipe, Source
-from .weight import KERNEL_ALIGNMENT, Weight
 
 REWRITE = "share_weights"
 

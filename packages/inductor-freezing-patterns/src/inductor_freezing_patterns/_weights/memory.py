@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .busy_threads import PossibleWriters
 from .list_writes import LIST_WRITES
-from .writers import PossibleWriters
 
 OWN_REFERENCES = 3  # a Memory's storage, borrowed and _whole
 LENT = "is_piece_of_merged_weight"

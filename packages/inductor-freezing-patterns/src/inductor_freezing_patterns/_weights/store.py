@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .constant import Constant
 from .lending import lend, refill
 from .memory import LENT
+from .model_tensor import HeldError, Weight
 from .recipes import Recipe, evaluate, real_tensors
-from .weight import HeldError, Weight
 
 # The holder may be a write in another thread, which is soon over.
 MAX_REFUSALS = 100

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from .._options import LEDGER
+from .._compat import version_of, versions_hold
+from .._ledger import LEDGER
 from .constant import GRAVEYARD, Constant
 from .headers import INLINE_DIMS, Headers
+from .model_tensor import Weight
 from .recipes import derive
 from .store import STORE
-from .weight import Weight
 
 WATCHES: weakref.WeakSet["WeightWatch"] = weakref.WeakSet()
 """Those that Dynamo holds as guards."""
@@ -108,7 +109,7 @@ class _Snapshot:
     def __init__(self, weights: list[Weight], tensors: list[torch.Tensor]) -> None:
         self._generation, self._headers = STORE.generation, Headers(tensors)
         pairs = list(zip(weights, tensors, strict=True))
-        self._versions = [(w.tensor, tensor._version) for w, tensor in pairs if w.is_copied]
+        self._versions = [(w.tensor, version_of(tensor)) for w, tensor in pairs if w.is_copied]
         self._many_dims = [w for w, tensor in pairs if tensor.dim() > INLINE_DIMS]
 
     @classmethod
@@ -122,11 +123,8 @@ class _Snapshot:
         return None if is_late else snapshot
 
     def holds(self) -> bool:
-        # This runs before every call, and plain loops are faster than comparing lists.
-        for reference, version in self._versions:
-            tensor = reference()
-            if tensor is None or tensor._version != version:
-                return False
+        if not versions_hold(self._versions):
+            return False
         for weight in self._many_dims:
             if weight.has_moved():
                 return False

@@ -8,9 +8,9 @@ from torch.fx import Node
 from .._graph.frozen_graph import FrozenGraph
 from .._graph.layers import Layer
 from .._weights.constant import Constant
+from .._weights.model_tensor import Weight
 from .._weights.recipes import Recipe, derive
 from .._weights.store import STORE
-from .._weights.weight import Weight
 
 permute = torch.ops.aten.permute.default
 

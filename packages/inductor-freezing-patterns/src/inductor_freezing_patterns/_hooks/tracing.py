@@ -8,7 +8,8 @@ from torch.fx import GraphModule
 
 from .. import _compat
 from .._attention import rewrite_attention
-from .._options import LEDGER, Options
+from .._ledger import LEDGER
+from .._options import Options
 from .._weights.watch import WATCHES
 
 # A frozen graph serves one set of tensors, so the last of Dynamo's slots get graphs that serve any.

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from .._compat import example_of
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .dataflow import Dataflow, name_of
 from .regions import as_expression
 

@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import _compat
 from .._graph.frozen_graph import add_call
-from .._options import LEDGER, DeclinedError
+from .._ledger import LEDGER, DeclinedError
 from .expressions import Expressions, shape_of
 
 aten = torch.ops.aten

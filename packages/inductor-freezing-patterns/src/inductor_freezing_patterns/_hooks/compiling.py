@@ -14,13 +14,14 @@ from torch.fx import GraphModule
 from .. import _compat
 from .._graph.aliasing import weights_alone_behind
 from .._graph.frozen_graph import FrozenGraph
-from .._options import LEDGER, Options
+from .._ledger import LEDGER
+from .._options import Options
 from .._passes.pipeline import run_pipeline
 from .._weights.constant import Constant
 from .._weights.lending import pieces_of
+from .._weights.model_tensor import is_plain
 from .._weights.store import STORE
 from .._weights.watch import WATCHES, WeightWatch, fingerprints
-from .._weights.weight import is_plain
 
 # With any of these, the user means to give a package its weights after compiling it.
 LATE_WEIGHTS = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._options import DeclinedError
+from .._ledger import DeclinedError
 from .memory import Memory, bytes_of, key_of
 from .recipes import Source
 
@@ -44,7 +44,7 @@ class Weight(Source):
         _memories[self.memory.key] = self.memory
         self.memory.weights.add(self)
         self.value = self.memory.view_like(tensor)
-        self._version = tensor._version
+        self._version = _compat.version_of(tensor)
 
     @property
     def is_copied(self) -> bool:
@@ -62,7 +62,9 @@ class Weight(Source):
 
     def was_written(self) -> bool:
         tensor = self.tensor()
-        return tensor is None or not self.memory.is_marked() or tensor._version != self._version
+        if tensor is None or not self.memory.is_marked():
+            return True
+        return _compat.version_of(tensor) != self._version
 
     def follow(self) -> None:
         """Take up the tensor's new memory, if compiled code can read it as it read the old."""
@@ -88,7 +90,7 @@ class Weight(Source):
             self.memory.writers.note_other_threads()
 
     def note_version(self) -> None:
-        self._version = self.tensor()._version
+        self._version = _compat.version_of(self.tensor())
 
     def _take_ownership(self) -> None:
         memory = self.memory

@@ -9,10 +9,11 @@ from ._compiler.sub_byte import patch_dtype_abbrs, patch_dtype_to_type
 from ._device.autocast import support_autocast_for_meta
 from ._device.imitation import behave_like_device
 from ._device.masked_scatter import patch_masked_scatter
-from ._lifecycle import disable, enable, is_enabled, patch_torch, report
+from ._ledger import report
 from ._measure.measurement import measure
+from ._switch import disable, enable, is_enabled, patch_torch
 from ._values.assumptions import AssumedValueWarning, UnknownValueError
-from ._values.patches import assume_unknown_values, track_known_values
+from ._values.tracking import assume_unknown_values, track_known_values
 
 __all__ = [
     "AssumedValueWarning",

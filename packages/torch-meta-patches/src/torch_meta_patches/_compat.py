@@ -16,6 +16,40 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Op = torch._ops.OpOverload
 Key: Any = torch._C.DispatchKey
 aten = torch.ops.aten
+bindings = torch._C
+Convolution = torch.nn.modules.conv._ConvNd
+DispatchMode: Any = require("torch.utils._python_dispatch", "TorchDispatchMode")
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+
+class Hook(NamedTuple):
+    """A function to wrap. Its module is imported only when it is asked for."""
+
+    module: str
+    path: str
+
+    def get(self) -> Any:
+        return require(self.module, self.path)
+
+    def wrapped(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+        self.get()
+        owner, _, name = self.path.rpartition(".")
+        return wrapped(require(self.module, owner), name, around)
+
+
+AUTOCAST_AVAILABLE = Hook("torch._C", "_is_autocast_available")
+CUSTOM_OP_WROTE = Hook("torch._library.custom_ops", "increment_version")
+DESCRIBE_CACHED_GRAPH = Hook("torch._inductor.codecache", "FxGraphHashDetails.__init__")
+DTYPE_TO_TYPE = Hook("torch._prims_common", "dtype_to_type")
+ELEMENTWISE_DTYPES = Hook("torch._prims_common", "elementwise_dtypes")
+FOREACH_DEVICES = Hook("torch.utils._foreach_utils", "_get_foreach_kernels_supported_devices")
+FUSED_OPTIMIZER_DEVICES = Hook("torch.utils._foreach_utils", "_get_fused_kernels_supported_devices")
+UNSUPPORTED_TYPE_CHECK = Hook(
+    "torch._inductor.pattern_matcher", "fallback_node_due_to_unsupported_type"
+)
+
+
+# Ops and the dispatcher
 
 
 @functools.cache
@@ -29,6 +63,18 @@ def short_name(op: Op) -> str:
     return op.overloadpacket.__name__
 
 
+def schema_of(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def takes_numbers_as_tensors(op: Op) -> bool:
+    return torch._C._should_allow_numbers_as_tensors(short_name(op))
+
+
+def is_in_dispatcher(op: Op) -> bool:
+    return torch._C._dispatch_has_kernel(op.name())
+
+
 def aten_op_names() -> list[str]:
     names = require("torch._C", "_dispatch_get_all_op_names")()
     return [name for name in names if name.startswith("aten::")]
@@ -40,6 +86,15 @@ def has_kernel(name: str, key: str) -> bool:
 
 def call_kernel(op: Op, key: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(key, *args, **kwargs)
+
+
+def key_excluded(key: Any) -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+def set_key_included(key: Any, included: bool) -> None:
+    """For this thread alone."""
+    torch._C._dispatch_tls_set_dispatch_key_included(key, included)
 
 
 def in_fake_kernel() -> bool:
@@ -57,31 +112,6 @@ def active_dispatch_modes() -> list[Any]:
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
-
-
-def fake_store() -> Any:
-    """Importing its module also registers the fake backend."""
-    return require("torch.testing._internal.distributed.fake_pg", "FakeStore")()
-
-
-def process_group_size(group: Any) -> int:
-    """Ops take a group by name, as an object, or boxed for TorchScript."""
-    if isinstance(group, str):
-        group = require("torch.distributed.distributed_c10d", "_resolve_process_group")(group)
-    elif isinstance(group, torch.ScriptObject):
-        group = torch.distributed.ProcessGroup.unbox(group)
-    return group.size()
-
-
-def fsdp_groups(model: torch.nn.Module) -> list[Any]:
-    """The groups of parameters that FSDP2 gathers together. In torch 2.11 a module has one."""
-    groups: list[Any] = []
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
-            state: Any = cast(Any, module)._get_fsdp_state()
-            has_several = hasattr(state, "_fsdp_param_groups")
-            groups += state._fsdp_param_groups if has_several else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
 
 
 class AttentionRules(NamedTuple):
@@ -108,18 +138,14 @@ def attention_rules() -> AttentionRules:
     return AttentionRules(unbatched, one_key_head, gradients[1].shape == key.shape)
 
 
+def select_convolution_backend(*args: Any) -> None:
+    torch._C._select_conv_backend(*args)
+
+
 def in_custom_op_stand_in() -> bool:
     """Whether a custom op's fake kernel is running; the values that it makes mean nothing."""
     fake_impl = torch._library.fake_impl
     return fake_impl.global_ctx_getter is not fake_impl.get_none
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """False for the tensors that the compiler traces with, and other wrappers."""
-    return not torch._C._dispatch_keys(tensor).has(Key.Python) and not (
-        torch._is_functional_tensor(tensor)
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
 
 
 @contextmanager
@@ -133,17 +159,6 @@ def unobserved() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
-
-
-def never_compiled(function: Function) -> Function:
-    """Keep Dynamo from compiling a function, and what it calls, when eager code reaches it.
-
-    Unlike ``torch.compiler.disable`` this costs nothing per call and still allows inlining.
-    """
-    frames = require("torch._C._dynamo", "eval_frame")
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 @contextmanager
@@ -186,6 +201,68 @@ def _python_meta_entries() -> set[str]:
     require("torch._C", "_dispatch_get_computed_kernel_for_dispatch_key")
     library = "_meta_lib_dont_use_me_use_register_meta._op_impls"
     return require("torch._meta_registrations", library)
+
+
+# Tensors, modules and autograd
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """False for the tensors that the compiler traces with, and other wrappers."""
+    return not torch._C._dispatch_keys(tensor).has(Key.Python) and not (
+        torch._is_functional_tensor(tensor)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def has_symbolic_layout(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values, whether or not they are coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def dtype_abbreviations() -> dict[torch.dtype, str]:
+    return require("torch.utils._dtype_abbrs", "dtype_abbrs")
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table, so a change to it changes the module."""
+    return module._parameters
+
+
+def turns_autocast_on(region: torch.autocast) -> bool:
+    return region._enabled
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node that is running, or None outside a backward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+# Dynamo
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep Dynamo from compiling a function, and what it calls, when eager code reaches it.
+
+    Unlike ``torch.compiler.disable`` this costs nothing per call and still allows inlining.
+    """
+    frames = require("torch._C._dynamo", "eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 @contextmanager
@@ -242,3 +319,88 @@ def dynamo_default(setting: str, value: object) -> Iterator[None]:
         yield
     finally:
         config._config[setting] = stock
+
+
+# Process groups, DTensor and FSDP2
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+DEVICE_HANDLE = Hook("torch.distributed.device_mesh", "_get_device_handle")
+DEVICE_OF_MESH = Hook(f"{_FSDP}._fsdp_init", "_get_device_from_mesh")
+FSDP_FIRST_FORWARD = Hook(f"{_FSDP}._fsdp_state", "FSDPState._lazy_init")
+FSDP_RESET_SHARD = Hook(f"{_FSDP}._fsdp_param", "FSDPParam.reset_sharded_param")
+FSDP_REFUSE_META = Hook(f"{_FSDP}._fsdp_param_group", "FSDPParamGroup._validate_no_meta_params")
+PLAN_SHARDING = Hook(
+    "torch.distributed.tensor._sharding_prop", "ShardingPropagator.propagate_op_sharding_non_cached"
+)
+PLAN_SHARDING_CACHED = Hook(
+    "torch.distributed.tensor", "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding"
+)
+
+
+def distributed_tensor_types() -> tuple[type, ...]:
+    pending = require("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return require("torch.distributed.tensor", "DTensor"), pending
+
+
+def fake_store() -> Any:
+    """Importing its module also registers the fake backend."""
+    return require("torch.testing._internal.distributed.fake_pg", "FakeStore")()
+
+
+def process_group_size(group: Any) -> int:
+    """Ops take a group by name, as an object, or boxed for TorchScript."""
+    if isinstance(group, str):
+        group = require("torch.distributed.distributed_c10d", "_resolve_process_group")(group)
+    elif isinstance(group, torch.ScriptObject):
+        group = torch.distributed.ProcessGroup.unbox(group)
+    return group.size()
+
+
+def fsdp_groups(model: torch.nn.Module) -> list[Any]:
+    """The groups of parameters that FSDP2 gathers together. In torch 2.11 a module has one."""
+    groups: list[Any] = []
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            state: Any = cast(Any, module)._get_fsdp_state()
+            has_several = hasattr(state, "_fsdp_param_groups")
+            groups += state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+class FsdpState:
+    """What FSDP2 keeps for one sharded module."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    def has_started(self) -> bool:
+        return self._state._is_root is not None
+
+    def groups(self) -> list[Any]:
+        return fsdp_groups(self._state._modules[0])
+
+    def device(self) -> torch.device:
+        return self._state._device
+
+    def move_to(self, device: torch.device, handle: Any) -> None:
+        self._state._device, self._state._device_handle = device, handle
+
+    def set_all_reduce_stream(self, stream: Any) -> None:
+        self._state._comm_ctx.all_reduce_stream = stream
+
+
+def fsdp_module_of(parameter: Any) -> torch.nn.Module:
+    return parameter._module_info.module
+
+
+def has_stale_meta_shard(parameter: Any) -> bool:
+    """Whether the shard is on meta, and is no longer the memory that FSDP2 gathers."""
+    shard, gathered = parameter.sharded_param._local_tensor, parameter._sharded_param_data
+    return shard.is_meta and shard.untyped_storage() is not gathered.untyped_storage()
+
+
+def adopt_current_shard(parameter: Any) -> None:
+    size = parameter.padded_sharded_param_size.numel()
+    flat = parameter.sharded_param._local_tensor.detach().view(-1)
+    parameter._sharded_param_data = flat if flat.numel() == size else flat.new_empty(size)
+    parameter._sharding_spec = parameter.sharded_param._spec

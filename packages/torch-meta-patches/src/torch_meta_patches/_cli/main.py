@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 
 from . import output
+from .arguments import job_of, parse
 from .errors import UsageError, require_extra
-from .model.settings import read_settings
-from .options import job_of, parse
+from .model.config_file import read_settings
 from .plot import plot
 from .steps import running, search
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import torch.fx
 
-from .._compat import dynamo_default
+from .._compat import DESCRIBE_CACHED_GRAPH, UNSUPPORTED_TYPE_CHECK, dynamo_default
+from .._dispatch.holding import Patch
 from .._dispatch.interception import tensors_in
-from .._dispatch.patch import Patch
-from .._shared.patching import require, wrapped
 
 
 def separate_cache_entries(
@@ -25,7 +24,7 @@ def separate_cache_entries(
         if any(tensor.device.type == "meta" for tensor in tensors_in(inputs)):
             setattr(details, f"meta_patch_{name}", f"{package_digest()}:{describe_state()!r}")
 
-    return wrapped(require("torch._inductor.codecache", "FxGraphHashDetails"), "__init__", describe)
+    return DESCRIBE_CACHED_GRAPH.wrapped(describe)
 
 
 def _blocks_patterns(
@@ -40,9 +39,7 @@ def _blocks_patterns(
 
 
 def _install_pattern_matching(patches: ExitStack) -> None:
-    module, name = "torch._inductor.pattern_matcher", "fallback_node_due_to_unsupported_type"
-    require(module, name)
-    patches.enter_context(wrapped(require(module), name, _blocks_patterns))
+    patches.enter_context(UNSUPPORTED_TYPE_CHECK.wrapped(_blocks_patterns))
     patches.enter_context(separate_cache_entries("patterns", lambda: True))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._dispatch.patch import Patch
-from .._shared.patching import require, wrapped
+from .._compat import DTYPE_TO_TYPE, ELEMENTWISE_DTYPES, dtype_abbreviations
+from .._dispatch.holding import Patch
 
 BITS: dict[torch.dtype, int] = {
     getattr(torch, f"{sign}int{bits}"): bits for sign in ("", "u") for bits in range(1, 8)
@@ -20,7 +20,7 @@ def packed_bytes(storage_bytes: int, dtype: torch.dtype) -> int:
 
 
 def _install_abbreviations(patches: ExitStack) -> None:
-    abbreviations = require("torch.utils._dtype_abbrs", "dtype_abbrs")
+    abbreviations = dtype_abbreviations()
     for dtype, bits in BITS.items():
         if dtype not in abbreviations:
             abbreviations[dtype] = f"{'u' if 'uint' in str(dtype) else 'i'}{bits}"
@@ -40,12 +40,8 @@ def _keep_sub_byte_dtype(original: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def _install_types(patches: ExitStack) -> None:
-    for name, around in (
-        ("dtype_to_type", _dtype_to_type),
-        ("elementwise_dtypes", _keep_sub_byte_dtype),
-    ):
-        require("torch._prims_common", name)
-        patches.enter_context(wrapped(require("torch._prims_common"), name, around))
+    patches.enter_context(DTYPE_TO_TYPE.wrapped(_dtype_to_type))
+    patches.enter_context(ELEMENTWISE_DTYPES.wrapped(_keep_sub_byte_dtype))
 
 
 _abbreviations: Patch[None] = Patch(_install_abbreviations)

@@ -11,7 +11,7 @@ from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
 from .._compat import Key, aten, attention_rules, call_kernel
-from .._dispatch.patch import ledger
+from .._ledger import LEDGER
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -211,11 +211,11 @@ def choose_kernel(like: str, call: Attention) -> Kernel | None:
 def attend(like: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     call = Attention(*args, **kwargs)
     if kernel := choose_kernel(like, call):
-        ledger.applied("attention", f"ran as {kernel.backend.name.lower()}, like {like}")
+        LEDGER.applied("attention", f"ran as {kernel.backend.name.lower()}, like {like}")
         output = kernel.run(call.batched())
         return output.squeeze(0) if call.query.dim() == 3 else output
     if not backends.math_sdp_enabled():
         raise RuntimeError(f"No available kernel: no enabled {like} kernel takes this attention")
-    ledger.declined("attention", f"not fused, since no {like} kernel takes these inputs")
+    LEDGER.declined("attention", f"not fused, since no {like} kernel takes these inputs")
     unfused = aten.scaled_dot_product_attention.default  # It also reports bad arguments.
     return call_kernel(unfused, Key.CompositeImplicitAutograd, *args, **kwargs)

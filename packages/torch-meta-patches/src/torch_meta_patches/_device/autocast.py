@@ -16,10 +16,10 @@ import torch
 from .. import _compat
 from .._compat import Key, Op, aten
 from .._compiler.graphs import separate_cache_entries
+from .._dispatch.holding import Patch
 from .._dispatch.interception import Arguments, Keywords, arguments_by_name, tensors_in
-from .._dispatch.patch import Patch
 from .._shared.life_cycle import check_choice
-from .._shared.patching import require, wrapped
+from .._shared.patching import wrapped
 from .autocast_rules import Rule, rules
 from .imitation import DEVICES
 from .sharding import is_distributed
@@ -56,7 +56,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
     is_real = _compat.is_plain(value) or is_distributed(value.__class__)
-    cacheable = is_weight and value._base is None and is_real
+    cacheable = is_weight and _compat.base_of(value) is None and is_real
     if not cacheable or not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
         return value.to(dtype)
     # As on real devices, the copy lives until the outermost block ends, which shows in the peak.
@@ -105,7 +105,7 @@ def _kernel(name: str) -> Callable[..., Any]:
         if rule is None and on_meta and is_composite:
             # Only the other device covers this op. What it calls may still be cast.
             return _compat.call_kernel(op, Key.CompositeImplicitAutograd, *args, **kwargs)
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
+        with _compat.key_excluded(_KEY):
             if rule is None or not on_meta:
                 return op(*args, **kwargs)
             return _call_with_casts(op, rule, args, kwargs)
@@ -125,7 +125,7 @@ def _set_enabled(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Non
     _on_host(original, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():
         enabled = torch.is_autocast_enabled(HOST)
-        torch._C._dispatch_tls_set_dispatch_key_included(_KEY, enabled)
+        _compat.set_key_included(_KEY, enabled)
         if enabled:
             _patch_transformers()
 
@@ -140,7 +140,7 @@ def _enter_region(original: Callable[..., Any], region: Any) -> Any:
     """Models name "cuda" when they keep a region in fp32, and meta is standing in for it."""
     entered = original(region)
     stands_in = region.device == "cuda" and _patch.options == "cuda"
-    if stands_in and not region._enabled and torch.is_autocast_enabled(HOST):
+    if stands_in and not _compat.turns_autocast_on(region) and torch.is_autocast_enabled(HOST):
         _thread.suspending_regions.append(region)
         torch.set_autocast_enabled(HOST, False)
     return entered
@@ -177,7 +177,7 @@ def _skip_uncovered_ops() -> torch.library.Library:
 
 
 def _install(patches: ExitStack) -> None:
-    require("torch._C", "_is_autocast_available")
+    _compat.AUTOCAST_AVAILABLE.get()
     _skip_uncovered_ops()
     kernels = {name: _kernel(name) for like in DEVICES for name in rules(like)}
     patches.enter_context(_compat.registered(_KEY.name, kernels))
@@ -185,12 +185,12 @@ def _install(patches: ExitStack) -> None:
         "is_autocast_enabled": _on_host,
         "get_autocast_dtype": _on_host,
         "set_autocast_dtype": _on_host,
-        "_is_autocast_available": _on_host,
+        _compat.AUTOCAST_AVAILABLE.path: _on_host,
         "set_autocast_enabled": _set_enabled,
         "clear_autocast_cache": _clear_cache,
     }
     for name, around in arounds.items():
-        patches.enter_context(_compat.wrapped_builtin(torch._C, name, around))
+        patches.enter_context(_compat.wrapped_builtin(_compat.bindings, name, around))
     patches.enter_context(wrapped(torch.autocast, "__enter__", _enter_region))
     patches.enter_context(wrapped(torch.autocast, "__exit__", _exit_region))
     _late_patches["transformers"] = patches.enter_context(ExitStack())

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._compat import unobserved
+from .._compat import select_convolution_backend, unobserved
 from .._dispatch.interception import Arguments
 
 
@@ -15,7 +15,7 @@ def check_convolution(like: str, args: Arguments) -> None:
     # Every device checks the shapes while it chooses a kernel, and that reads no element.
     with unobserved():
         tensors = on_cpu(image), on_cpu(weight), None if bias is None else on_cpu(bias)
-        torch._C._select_conv_backend(*tensors, *args[3:])
+        select_convolution_backend(*tensors, *args[3:])
     if min(dilation) < 1:
         raise RuntimeError(f"dilation should be greater than zero, but got {dilation}")
     if like == "cuda" and not (image.is_floating_point() or image.is_complex()):

@@ -9,6 +9,7 @@ import torch
 from .. import _compat
 from .._compat import Key, Op, aten
 from .._compiler.graphs import separate_cache_entries
+from .._dispatch.holding import Patch
 from .._dispatch.interception import (
     Arguments,
     Depth,
@@ -17,9 +18,7 @@ from .._dispatch.interception import (
     arguments_by_name,
     intercepting,
 )
-from .._dispatch.patch import Patch
 from .._shared.life_cycle import check_choice
-from .._shared.patching import require, wrapped
 from .._values.assumptions import presume_finite
 from . import sharding
 from .attention import attend
@@ -123,13 +122,8 @@ def _install(patches: ExitStack) -> None:
     norm = aten._fused_rms_norm.default
     fused = {norm.name(): _instead_of_composite(norm, _rms_norm)}
     patches.enter_context(_compat.registered("Meta", composites | fused))
-    utilities = "torch.utils._foreach_utils"
-    for name, around in (
-        ("_get_foreach_kernels_supported_devices", _with_meta_like_cuda),
-        ("_get_fused_kernels_supported_devices", _with_meta),
-    ):
-        require(utilities, name)
-        patches.enter_context(wrapped(require(utilities), name, around))
+    patches.enter_context(_compat.FOREACH_DEVICES.wrapped(_with_meta_like_cuda))
+    patches.enter_context(_compat.FUSED_OPTIMIZER_DEVICES.wrapped(_with_meta))
     sharding.install(patches)
     patches.enter_context(separate_cache_entries("device", imitated_device))
 

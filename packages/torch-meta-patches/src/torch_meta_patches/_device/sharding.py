@@ -10,10 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._compat import fsdp_groups
-from .._shared.patching import require, wrapped
+from .. import _compat
 
-_FSDP = "torch.distributed.fsdp._fully_shard"
 _META = torch.device("meta")
 
 
@@ -48,15 +46,14 @@ def is_planning() -> bool:
 def is_distributed(tensor_type: Any) -> bool:
     if not dist.is_available():
         return False
-    pending = require("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    return issubclass(tensor_type, (require("torch.distributed.tensor", "DTensor"), pending))
+    return issubclass(tensor_type, _compat.distributed_tensor_types())
 
 
 def parameter_shards(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
     """FSDP's shards and their modules, which do not show them while they hold the whole."""
-    for group in fsdp_groups(model):
+    for group in _compat.fsdp_groups(model):
         for parameter in group.fsdp_params:
-            yield parameter._module_info.module, parameter.sharded_param
+            yield _compat.fsdp_module_of(parameter), parameter.sharded_param
 
 
 def _is_simulated() -> bool:
@@ -79,37 +76,33 @@ def _device_handle(original: Callable[..., Any], device_type: str = "cuda") -> A
 
 
 def _device_of_mesh(original: Callable[..., torch.device], mesh: Any) -> torch.device:
-    handle = require("torch.distributed.device_mesh", "_get_device_handle")(mesh.device_type)
+    handle = _compat.DEVICE_HANDLE.get()(mesh.device_type)
     return _META if handle is _IDLE_DEVICE else original(mesh)
 
 
 def _start_on_meta(original: Callable[..., None], state: Any) -> None:
     """Only the first forward shows that the parameters are to stay on meta."""
-    if state._is_root is None and _is_simulated():
-        groups = fsdp_groups(state._modules[0])
+    fsdp = _compat.FsdpState(state)
+    if not fsdp.has_started() and _is_simulated():
+        groups = fsdp.groups()
         parameters = [parameter for group in groups for parameter in group.fsdp_params]
         if parameters and all(parameter.sharded_param.is_meta for parameter in parameters):
-            state._device, state._device_handle = _META, _IDLE_DEVICE
+            fsdp.move_to(_META, _IDLE_DEVICE)
             for group in groups:
                 group.device, group.device_handle = _META, _IDLE_DEVICE
             for parameter in parameters:
                 parameter.device = _META
     original(state)
-    if state._device == _META and _is_simulated():
+    if fsdp.device() == _META and _is_simulated():
         # No other stream may give events: FSDP would wait for them on a real accelerator.
-        state._comm_ctx.all_reduce_stream = _ALL_REDUCE_STREAM
+        fsdp.set_all_reduce_stream(_ALL_REDUCE_STREAM)
 
 
 def _follow_conversion(original: Callable[..., None], parameter: Any) -> None:
     """After ``model.to(dtype)``, stock goes on gathering the old shard if the new is on meta."""
     original(parameter)
-    shard = parameter.sharded_param._local_tensor
-    is_stale = shard.untyped_storage() is not parameter._sharded_param_data.untyped_storage()
-    if shard.is_meta and is_stale and _is_simulated():
-        size = parameter.padded_sharded_param_size.numel()
-        flat = shard.detach().view(-1)
-        parameter._sharded_param_data = flat if flat.numel() == size else flat.new_empty(size)
-        parameter._sharding_spec = parameter.sharded_param._spec
+    if _compat.has_stale_meta_shard(parameter) and _is_simulated():
+        _compat.adopt_current_shard(parameter)
 
 
 def _refuse_meta_parameters(original: Callable[..., None], group: Any) -> None:
@@ -120,23 +113,15 @@ def _refuse_meta_parameters(original: Callable[..., None], group: Any) -> None:
 def install(patches: ExitStack) -> None:
     if not dist.is_available():
         return
-    propagator = "torch.distributed.tensor._sharding_prop"
-    hooks: list[tuple[str, str, Callable[..., Any]]] = [
-        ("torch.distributed.device_mesh", "_get_device_handle", _device_handle),
-        (f"{_FSDP}._fsdp_init", "_get_device_from_mesh", _device_of_mesh),
-        (f"{_FSDP}._fsdp_state", "FSDPState._lazy_init", _start_on_meta),
-        (f"{_FSDP}._fsdp_param", "FSDPParam.reset_sharded_param", _follow_conversion),
-        (
-            f"{_FSDP}._fsdp_param_group",
-            "FSDPParamGroup._validate_no_meta_params",
-            _refuse_meta_parameters,
-        ),
-        (propagator, "ShardingPropagator.propagate_op_sharding_non_cached", _plan),
+    hooks: list[tuple[_compat.Hook, Callable[..., Any]]] = [
+        (_compat.DEVICE_HANDLE, _device_handle),
+        (_compat.DEVICE_OF_MESH, _device_of_mesh),
+        (_compat.FSDP_FIRST_FORWARD, _start_on_meta),
+        (_compat.FSDP_RESET_SHARD, _follow_conversion),
+        (_compat.FSDP_REFUSE_META, _refuse_meta_parameters),
+        (_compat.PLAN_SHARDING, _plan),
+        # The one propagator bound the stock method into its cache when it was made.
+        (_compat.PLAN_SHARDING_CACHED, _plan),
     ]
-    for module, path, around in hooks:
-        require(module, path)
-        owner, _, name = path.rpartition(".")
-        patches.enter_context(wrapped(require(module, owner), name, around))
-    # The one propagator bound the stock method into its cache when it was made.
-    instance = require("torch.distributed.tensor", "DTensor._op_dispatcher.sharding_propagator")
-    patches.enter_context(wrapped(instance, "propagate_op_sharding", _plan))
+    for hook, around in hooks:
+        patches.enter_context(hook.wrapped(around))

@@ -16,7 +16,7 @@ import torch
 from .. import _compat
 from .._compat import Op
 from . import shape_cache
-from .patch import Patch
+from .holding import Patch
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -60,7 +60,7 @@ def arguments_by_name(op: Op, args: Arguments, kwargs: Keywords) -> Keywords:
 
 @functools.cache
 def _argument_names(op: Op) -> tuple[str, ...]:
-    return tuple(argument.name for argument in op._schema.arguments)
+    return tuple(argument.name for argument in _compat.schema_of(op).arguments)
 
 
 def with_numbers_as_tensors(op: Op, args: Arguments, device: str) -> Arguments:
@@ -87,7 +87,7 @@ def with_numbers_as_tensors(op: Op, args: Arguments, device: str) -> Arguments:
 
 @functools.cache
 def _tensor_positions(op: Op) -> tuple[int, ...]:
-    arguments = enumerate(op._schema.arguments)
+    arguments = enumerate(_compat.schema_of(op).arguments)
     return tuple(index for index, arg in arguments if isinstance(arg.type, torch.TensorType))
 
 
@@ -131,7 +131,7 @@ def _kernel(op: Op, stock: Callable[..., Any], in_python: bool) -> Callable[...,
 
 def _is_symbolic(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value._has_symbolic_sizes_strides
+        return _compat.has_symbolic_layout(value)
     if isinstance(value, list | tuple):
         return any(map(_is_symbolic, value))
     return type(value) in _SYMBOL_STAND_INS

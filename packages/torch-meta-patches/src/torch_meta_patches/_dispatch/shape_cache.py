@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._compat import Op, short_name
+from .._compat import Op, schema_of, short_name
 
 MAX_ENTRIES = 20_000
 _PLAIN_TYPES = (int, float, bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -51,7 +51,7 @@ def _describe(value: Any) -> tuple[Any, ...]:
 
 def _recipe(op: Op, args: tuple[Any, ...], result: Any) -> Recipe | None:
     name = short_name(op)
-    if op._schema.is_mutable:
+    if schema_of(op).is_mutable:
         in_place = name.endswith("_") and result is args[0]
         return (lambda later_args: later_args[0]) if in_place else None
     outputs = result if isinstance(result, tuple) else (result,)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_hooks
 
-from .._compat import never_compiled
+from .._compat import never_compiled, next_node_number, running_node_number
 
 
 class ModuleAttribution:
@@ -36,10 +36,10 @@ class ModuleAttribution:
     def current(self) -> str:
         if self._running:
             return self._running[-1]
-        node = torch._C._current_autograd_node()
-        if node is None:
+        number = running_node_number()
+        if number is None:
             return ""
-        return self._owners[bisect.bisect_right(self._first_nodes, node._sequence_nr()) - 1]
+        return self._owners[bisect.bisect_right(self._first_nodes, number) - 1]
 
     def _follows(self, module: torch.nn.Module) -> bool:
         if torch.compiler.is_compiling():
@@ -57,5 +57,5 @@ class ModuleAttribution:
             self._note_owner()
 
     def _note_owner(self) -> None:
-        self._first_nodes.append(torch._C._autograd._get_sequence_nr())
+        self._first_nodes.append(next_node_number())
         self._owners.append(self._running[-1] if self._running else "")

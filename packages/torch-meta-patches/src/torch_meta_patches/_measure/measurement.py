@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from .._device.imitation import imitated_device
-from .._lifecycle import enable
 from .._shared.reporting import format_table
+from .._switch import enable
 from .communication import Collective, collectives
 from .memory import Block, Memory, total_by_kind
 from .recorder import Record, Recorder

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
@@ -44,7 +43,7 @@ def stored(value: Any) -> Iterator[torch.Tensor]:
         if hasattr(tensor, "__tensor_flatten__"):
             yield from stored([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         elif tensor.is_sparse:
-            yield from (tensor._indices(), tensor._values())
+            yield from _compat.sparse_parts(tensor)
         elif tensor.layout == torch.strided:
             yield tensor
 
@@ -68,7 +67,7 @@ def held_by(holder: Any) -> list[torch.Tensor]:
     return found
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(_compat.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -129,7 +128,7 @@ class Recorder(TorchDispatchMode):
 
     def _label_parameters(self, module: torch.nn.Module, name: str) -> None:
         """After each forward, since FSDP swaps in the parameters that it has gathered."""
-        for tensor in module._parameters.values():
+        for tensor in _compat.own_parameters(module).values():
             if isinstance(tensor, torch.nn.Parameter):
                 self._label_weight(tensor, name)
 
@@ -219,13 +218,13 @@ class Recorder(TorchDispatchMode):
 
 
 def _could_sum_in_place(earlier: Any) -> bool:
-    in_backward = torch._C._current_autograd_node() is not None and not torch.is_grad_enabled()
-    return in_backward and isinstance(earlier, torch.Tensor) and earlier._base is None
+    in_backward = _compat.running_node_number() is not None and not torch.is_grad_enabled()
+    return in_backward and isinstance(earlier, torch.Tensor) and _compat.base_of(earlier) is None
 
 
 @functools.cache
 def _is_composite(op: Op) -> bool:
-    if op.namespace == "prim" or not torch._C._dispatch_has_kernel(op.name()):
+    if op.namespace == "prim" or not _compat.is_in_dispatcher(op):
         return False
     return _compat.has_kernel(op.name(), "CompositeImplicitAutograd")
 

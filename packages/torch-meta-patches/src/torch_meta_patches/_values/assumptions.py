@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from .._compat import Op, short_name
+from .._compat import Op, schema_of, short_name
+from .._dispatch.holding import Patch
 from .._dispatch.interception import Arguments, Keywords, arguments_by_name
-from .._dispatch.patch import Patch, ledger
+from .._ledger import LEDGER
 from .._shared.life_cycle import check_choice
 from . import twins
 from .twins import Contents, Step
@@ -79,11 +80,11 @@ def announce(op: Op, assumption: str) -> None:
     )
     options = policy.options
     if options is None or options.strict:
-        ledger.declined(f"{subject} at {Path(file).name}:{line}", "unknown values, in strict mode")
+        LEDGER.declined(f"{subject} at {Path(file).name}:{line}", "unknown values, in strict mode")
         raise UnknownValueError(
             f"{problem}. Outside strict mode we would assume that {assumption}."
         )
-    ledger.applied(f"{subject} at {Path(file).name}:{line}", f"assumed that {assumption}")
+    LEDGER.applied(f"{subject} at {Path(file).name}:{line}", f"assumed that {assumption}")
     if assumption not in _warned:
         _warned.add(assumption)
         message = f"{problem}. Assuming that {assumption}; report() lists every such place."
@@ -106,7 +107,7 @@ def presume(op: Op, args: Arguments, kwargs: Keywords, result: Any, limit: int) 
     name = short_name(op)
     if name in ("isnan", "isinf"):
         presume_finite(result, False)
-    elif name in _CHOICES and not op._schema.is_mutable:
+    elif name in _CHOICES and not schema_of(op).is_mutable:
         outputs = result if isinstance(result, tuple) else (result,)
         options = policy.options
         if len(outputs) > _CHOICES[name] and (options is None or options.assume == "balanced"):

@@ -10,7 +10,7 @@ from .._compat import Op, aten, short_name, unobserved
 from .._dispatch.interception import Arguments, Keywords, Proceed, arguments_by_name
 from . import twins
 from .assumptions import BALANCED, DISTINCT, FINITE, NONZERO, announce
-from .recording import record
+from .deferred_ops import record
 from .twins import UnavailableError
 
 _MASK_DTYPES = (torch.bool, torch.uint8)

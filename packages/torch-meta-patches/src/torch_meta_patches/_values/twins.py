@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._compat import unobserved
+from .._compat import base_of, unobserved
 
 # A longer chain of steps is worked out at once, to bound the memory that it holds.
 MAX_PENDING_STEPS = 2000
@@ -152,7 +152,9 @@ _twins: weakref.WeakKeyDictionary[torch.UntypedStorage, Twin] = weakref.WeakKeyD
 
 def is_weight(tensor: torch.Tensor) -> bool:
     """Parameters are placeholders for a checkpoint, even those that start as zeros or ones."""
-    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+    if isinstance(tensor, torch.nn.Parameter):
+        return True
+    return isinstance(base_of(tensor), torch.nn.Parameter)
 
 
 def view_of(tensor: torch.Tensor) -> View | None:

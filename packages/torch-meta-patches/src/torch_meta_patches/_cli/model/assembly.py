@@ -10,8 +10,8 @@ from ..job import Job
 from ..quantization import schemes, weights
 from ..quantization.formats import Format
 from . import fsdp, lora
-from .building import build_model
-from .settings import Settings
+from .config_file import Settings
+from .instantiation import build_model
 from .structure import expert_matrices
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ..._compat import Convolution
+
 
 def is_diffusers(model: Any) -> bool:
     return isinstance(model.config, Mapping)
@@ -82,7 +84,7 @@ def is_transposed_linear(module: nn.Module) -> bool:
 def expert_matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     """Of a module that stacks its experts' matrices in three dimensions, those stacks."""
     stacks = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
-    is_convolution = isinstance(module, nn.modules.conv._ConvNd)
+    is_convolution = isinstance(module, Convolution)
     return stacks if "expert" in type(module).__name__.lower() and not is_convolution else {}
 
 

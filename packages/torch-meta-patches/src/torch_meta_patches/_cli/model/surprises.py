@@ -7,7 +7,7 @@ import torch
 
 from ..._measure.units import format_bytes
 from ..job import Job
-from .settings import Settings
+from .config_file import Settings
 from .structure import parameters_named
 
 _NEGLIGIBLE_SHARE = 0.01

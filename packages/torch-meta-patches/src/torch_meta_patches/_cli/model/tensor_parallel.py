@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from ..._compat import aten
+from ..._compat import FAKE_TENSOR_LOGGER, aten, own_parameters
 from ..errors import UsageError, explained, some_of
 from .structure import blocks_of, expert_matrices, experts_are_transposed, is_transposed_linear
 
@@ -67,7 +67,7 @@ def possible_sizes(model: nn.Module, most: int) -> list[int]:
 
 def split(model: nn.Module, mesh: Any, notes: list[str]) -> None:
     # DTensor logs a traceback for an error that it goes on to raise.
-    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+    logging.getLogger(FAKE_TENSOR_LOGGER).setLevel(logging.CRITICAL)
     for description, count in _indivisibles(model).items():
         _must_divide(mesh, count, description)
     blocks = blocks_of(model)
@@ -185,12 +185,12 @@ def _split_experts(module: nn.Module, mesh: Any) -> None:
 
     def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         # Instance attributes hide the parameters, so the module's own code gets plain tensors.
-        parameters: dict[str, Any] = module._parameters
+        parameters = own_parameters(module)
         vars(module).update({n: parameters[n].to_local() for n in names if n in parameters})
         return tuple(map(enter, args))
 
     def after(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
-        for name in module._parameters.keys() & names:
+        for name in own_parameters(module).keys() & names:
             del vars(module)[name]
         return DTensor.from_local(output, mesh, [Partial()]).full_tensor()
 

@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any
 
-from .settings import Settings
+from .config_file import Settings
 
 # They describe the file, or are read by code that all architectures share.
 _GENERAL = re.compile(

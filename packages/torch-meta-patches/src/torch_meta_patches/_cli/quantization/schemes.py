@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import UsageError
-from ..model.building import QUANTIZATION_KEYS
-from ..model.settings import Settings
+from ..model.config_file import Settings
+from ..model.instantiation import QUANTIZATION_KEYS
 from . import formats
 from .formats import WHOLE, Format
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._compat import own_parameters
 from ..._measure.recorder import stored
 from ..._measure.stand_ins import make_stand_in
 from ..errors import UsageError, some_of
@@ -52,7 +53,7 @@ def choose_formats(
 
 def pack(weight: Weight, format: Format) -> None:
     """The packed bytes become the parameter, which FSDP shards, beside a weightless stand-in."""
-    dense = weight.module._parameters.pop(weight.name)
+    dense = own_parameters(weight.module).pop(weight.name)
     assert dense is not None
     (local,) = stored(dense.detach())  # Under tensor parallelism, this rank's part.
     *stack, outputs, inputs = local.shape
@@ -167,7 +168,9 @@ class _Matcher:
 def _matrices_of(module: nn.Module) -> list[Weight]:
     is_transposed = structure.is_transposed_linear(module)
     if is_transposed or isinstance(module, nn.Linear | nn.Embedding):
-        return [Weight(module, "weight", is_transposed)] if "weight" in module._parameters else []
+        return (
+            [Weight(module, "weight", is_transposed)] if "weight" in own_parameters(module) else []
+        )
     stacks = structure.expert_matrices(module)
     return [Weight(module, name, structure.experts_are_transposed(module)) for name in stacks]
 

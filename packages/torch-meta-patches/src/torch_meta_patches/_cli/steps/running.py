@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from ..._compat import without_dispatch_modes
-from ..._dispatch.patch import ledger
-from ..._lifecycle import enable, report
+from ..._ledger import LEDGER, report
 from ..._measure.measurement import Measurement, measure
 from ..._measure.recorder import stored
+from ..._switch import enable
 from ..._values.assumptions import UnknownValueError
-from ..._values.patches import DEFAULT_MAX_KNOWN_ELEMENTS
+from ..._values.tracking import DEFAULT_MAX_KNOWN_ELEMENTS
 from ..errors import UsageError, explained, summary_of
 from ..inputs import text
 from ..inputs.common import Inputs, Maker, how_to_measure, without_cache
 from ..inputs.making import input_maker
 from ..job import MAX_TOTAL_TOKENS, Job
 from ..model import assembly, fsdp
-from ..model.settings import Settings
+from ..model.config_file import Settings
 from ..model.structure import accepted_by, is_diffusers
 from .generation import measure_generation
 
@@ -93,7 +93,7 @@ def run(subject: Subject, job: Job) -> Result:
     limit = max(DEFAULT_MAX_KNOWN_ELEMENTS, 4 * job.batch * max(length, tokens), pixels)
     cache_bytes = None
     with enable(like=job.like, strict=job.strict, max_known_elements=limit):
-        ledger.clear()
+        LEDGER.clear()
         if job.fsdp > 1:
             model.reshard()  # An earlier forward pass leaves the root's weights gathered.
         try:

@@ -9,7 +9,7 @@ from ..._measure.units import format_bytes
 from ..errors import UsageError
 from ..inputs.text import longest_prompt
 from ..job import MAX_TOTAL_TOKENS, Job
-from ..model.settings import Settings
+from ..model.config_file import Settings
 from .running import Result, Subject, prepared, run
 
 MAX_FSDP = 1024

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import UsageError, explained, require_extra, some_of
 from ..job import Job
-from .settings import Settings
+from .config_file import Settings
 from .structure import configs_in, text_config
 from .surprises import surprises
 from .unknown_keys import overridden_keys, unknown_keys

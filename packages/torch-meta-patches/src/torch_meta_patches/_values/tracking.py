@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from .._compat import Op, in_fake_mode, is_plain, never_compiled
+from .._compat import CUSTOM_OP_WROTE, Op, in_fake_mode, is_plain, never_compiled
+from .._dispatch.holding import Patch
 from .._dispatch.interception import Arguments, Depth, Keywords, Proceed, intercepting, tensors_in
-from .._dispatch.patch import Patch
-from .._shared.patching import require, wrapped
+from .._shared.patching import wrapped
 from . import assumptions, literals, twins
 from .data_dependent import HANDLERS, Request
-from .recording import record
+from .deferred_ops import record
 
 DEFAULT_MAX_KNOWN_ELEMENTS = 2**24
 
@@ -57,10 +57,7 @@ def _install(patches: ExitStack) -> None:
     patches.enter_context(intercepting(Depth.VALUES, _track))
     literals.install(patches, _limit)
     patches.enter_context(wrapped(torch.Tensor, "__format__", never_compiled(_format)))
-    require("torch._library.custom_ops", "increment_version")
-    custom_ops = require("torch._library.custom_ops")
-    around = _forget_what_a_custom_op_wrote
-    patches.enter_context(wrapped(custom_ops, "increment_version", around))
+    patches.enter_context(CUSTOM_OP_WROTE.wrapped(_forget_what_a_custom_op_wrote))
 
 
 _tracking: Patch[int] = Patch(_install)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from ._compiler.graphs import (
@@ -13,30 +12,12 @@ from ._compiler.graphs import (
 )
 from ._compiler.sub_byte import patch_dtype_abbrs, patch_dtype_to_type
 from ._device.autocast import support_autocast_for_meta
-from ._device.imitation import DEVICES, behave_like_device
+from ._device.imitation import behave_like_device
 from ._device.masked_scatter import patch_masked_scatter
-from ._dispatch.patch import ledger
-from ._shared.life_cycle import Handle, check_choice, parse_options
-from ._shared.reporting import Report
-from ._values.assumptions import Policy
-from ._values.patches import (
-    DEFAULT_MAX_KNOWN_ELEMENTS,
-    assume_unknown_values,
-    check_limit,
-    track_known_values,
-)
-
-
-@dataclass(frozen=True)
-class Options(Policy):
-    like: str = "cuda"
-    max_known_elements: int = DEFAULT_MAX_KNOWN_ELEMENTS
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("like", self.like, DEVICES)
-        check_limit(self.max_known_elements)
-
+from ._ledger import LEDGER
+from ._options import Options
+from ._shared.life_cycle import Handle, parse_options
+from ._values.tracking import assume_unknown_values, track_known_values
 
 _lock = threading.RLock()
 _open: dict[Handle, ExitStack] = {}
@@ -62,7 +43,7 @@ def enable(**options: Any) -> Handle:
         ):
             patches.enter_context(patch)
         if not _open:
-            ledger.clear()
+            LEDGER.clear()
         handle = Handle(_release)
         _open[handle] = patches.pop_all()
         return handle
@@ -83,11 +64,6 @@ def disable() -> None:
 
 def is_enabled() -> bool:
     return bool(_open)
-
-
-def report() -> Report:
-    """What was assumed, and which attention kernels ran, since the outermost ``enable()``."""
-    return ledger.report()
 
 
 @contextmanager

@@ -6,11 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Generic, TypeVar
 
 from .._shared.life_cycle import Switch
-from .._shared.reporting import Ledger
 
 Options = TypeVar("Options")
-
-ledger = Ledger()
 
 
 class Patch(Generic[Options]):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._compat import Op, in_custom_op_stand_in, short_name
+from .._compat import Op, in_custom_op_stand_in, schema_of, short_name, takes_numbers_as_tensors
 from .._dispatch.interception import (
     Arguments,
     Keywords,
@@ -54,7 +54,7 @@ class _Target:
 
 @functools.cache
 def _facts(op: Op) -> _Facts:
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     written = tuple(arg.name for arg in arguments if arg.alias_info and arg.alias_info.is_write)
     unread = {arg.name for arg in arguments if arg.is_out}
     if short_name(op) in _IGNORE_VALUES_OF_SELF | _OVERWRITE_SELF:
@@ -152,7 +152,7 @@ class _Call:
         named = {name: self._materialise(value, targets) for name, value in self.named.items()}
         args = tuple(named.values())[: self.positional]
         kwargs = dict(list(named.items())[self.positional :])
-        if not torch._C._should_allow_numbers_as_tensors(short_name(self.op)):
+        if not takes_numbers_as_tensors(self.op):
             args = with_numbers_as_tensors(self.op, args, "cpu")
         if short_name(self.op) == "histc" and not targets and not args[0].is_floating_point():
             args = (args[0].double(), *args[1:])  # CUDA counts integers, but the CPU does not.

@@ -1,7 +1,7 @@
 import pytest
 
 import npu_inductor_hooks as hooks
-from npu_inductor_hooks._hook import LEDGER
+from npu_inductor_hooks._ledger import LEDGER
 
 
 @pytest.fixture(autouse=True)

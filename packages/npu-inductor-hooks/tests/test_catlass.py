@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import npu_inductor_hooks as hooks
-from npu_inductor_hooks import _templates
+from npu_inductor_hooks._hooks import templates
 
 
 def allowed(op="mm", dtype=torch.float16, device="npu", sizes=(4, 5, 6)):
@@ -23,7 +23,7 @@ def allowed(op="mm", dtype=torch.float16, device="npu", sizes=(4, 5, 6)):
 def _everything_in_favour(monkeypatch):
     monkeypatch.setitem(sys.modules, "catlass_cppgen", types.ModuleType("catlass_cppgen"))
     monkeypatch.delenv("TORCHINDUCTOR_CATLASS_ENABLED_OPS", raising=False)
-    _templates._warn_once_about_catlass.cache_clear()
+    templates._warn_once_about_catlass.cache_clear()
     with config.patch(max_autotune=True, max_autotune_gemm_backends="ATEN, catlass"):
         yield
 

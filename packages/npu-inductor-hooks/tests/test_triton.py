@@ -10,7 +10,7 @@ from torch._inductor import compile_fx, config, scheduler
 from torch.utils import _triton
 
 import npu_inductor_hooks as hooks
-from npu_inductor_hooks._hook import refresh
+from npu_inductor_hooks._hooks.base import refresh
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the answers would be CUDA's")
 

@@ -1,4 +1,4 @@
-"""Every private name of torch and torch_npu that may differ between the supported versions."""
+"""Every private name of torch and torch_npu that the package uses."""
 
 import importlib
 import os
@@ -22,6 +22,25 @@ class Target(NamedTuple):
 
     def resolve(self) -> Any:
         return require(self.module, self.name)
+
+
+GET_GPU_TYPE = Target(INDUCTOR_UTILS, "get_gpu_type")
+TENSOR_IS_ALIGNED = Target(INDUCTOR_UTILS, "tensor_is_aligned")
+ADDMM_PATTERNS_INIT = Target("torch._inductor.fx_passes.freezing_patterns", "addmm_patterns_init")
+IS_UNSAFE_TO_CAPTURE = Target(INDUCTOR_UTILS, "is_cudagraph_unsafe_fx_node")
+USE_TRITON_TEMPLATE = Target(INDUCTOR_UTILS, "use_triton_template")
+USE_CATLASS_TEMPLATE = Target("torch_npu._inductor.utils", "use_catlass_template")
+HAS_TRITON = Target(TRITON_UTILS, "has_triton")
+HAS_TRITON_TMA_DEVICE = Target(TRITON_UTILS, "has_triton_tma_device")
+HAS_TRITON_STABLE_TMA_API = Target(TRITON_UTILS, "has_triton_stable_tma_api")
+
+
+def load_inductor() -> None:
+    require("torch._inductor.compile_fx")
+
+
+def load_torch_npu_inductor() -> ModuleType:
+    return importlib.import_module("torch_npu._inductor")
 
 
 def is_loaded(target: Target) -> bool:
@@ -102,6 +121,14 @@ def size_hint(size: Any) -> int | None:
     sizevars = getattr(require("torch._inductor.virtualized", "V").graph, "sizevars", None)
     unbacked = require("torch.fx.experimental.symbolic_shapes", "free_unbacked_symbols")
     return None if sizevars is None or unbacked(size) else sizevars.optimization_hint(size)
+
+
+def statically_known_true(condition: Any) -> bool:
+    return require("torch.fx.experimental.symbolic_shapes", "statically_known_true")(condition)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return require("torch.utils._pytree", "tree_leaves")(tree)
 
 
 def torch_npu_backend() -> str | None:

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ._hook import HOOKS
+from ._hooks.base import HOOKS
 from ._probe import MARK
 from ._shared.patching import SUPPORTED_TORCH
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _compat
 from ._device import npu_module
-from ._hook import HOOKS, Hook
+from ._hooks.base import HOOKS, Hook
 
 MARK = "npu-inductor-hooks probe: "
 CANN_LIBRARIES = (
@@ -81,7 +81,7 @@ def run(with_torch_npu: bool) -> None:
     if with_torch_npu:
         if not _answer("devices", _device_count):
             return
-        _answer("inductor", lambda: importlib.import_module("torch_npu._inductor").__name__)
+        _answer("inductor", lambda: _compat.load_torch_npu_inductor().__name__)
     for hook in HOOKS:
         _answer(hook.name, lambda: _try_hook(hook))  # noqa: B023
 

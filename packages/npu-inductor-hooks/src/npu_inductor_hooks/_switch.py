@@ -1,16 +1,11 @@
 """All the hooks at once."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
-from ._hook import HOOKS
+from ._hooks.base import HOOKS
+from ._options import Options
 from ._shared.life_cycle import Handle, parse_options
-
-
-@dataclass(frozen=True)
-class Options:
-    """There are none: the single hooks are the way to choose."""
 
 
 def enable(**options: Any) -> Handle:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from . import _compat
-from ._compat import TRITON_UTILS, Target
-from ._device import npu_is_the_accelerator
-from ._hook import Around, Hook
-from ._interface import Declaration
-from ._shared.life_cycle import Handle
+from .. import _compat
+from .._compat import Target
+from .._device import npu_is_the_accelerator
+from .._shared.life_cycle import Handle
+from .base import Around, Hook
+from .declaration import Declaration
 
 
 def _npu_has_triton() -> bool:
@@ -42,7 +42,7 @@ class _HasTriton(Hook):
         self._declaration = Declaration(is_triton_capable=lambda device=None: _npu_has_triton())
 
     def wraps(self) -> Mapping[Target, Around]:
-        return {Target(TRITON_UTILS, "has_triton"): _or_else(_npu_has_triton)}
+        return {_compat.HAS_TRITON: _or_else(_npu_has_triton)}
 
     def apply(self, patches: ExitStack) -> None:
         super().apply(patches)
@@ -57,8 +57,8 @@ class _HasTritonTma(Hook):
         in_kernels = _or_else(_npu_has_device_descriptors)
         return {
             _compat.device_supports_tma(): _or_else(npu_is_the_accelerator),
-            Target(TRITON_UTILS, "has_triton_tma_device"): in_kernels,
-            Target(TRITON_UTILS, "has_triton_stable_tma_api"): in_kernels,
+            _compat.HAS_TRITON_TMA_DEVICE: in_kernels,
+            _compat.HAS_TRITON_STABLE_TMA_API: in_kernels,
         }
 
 

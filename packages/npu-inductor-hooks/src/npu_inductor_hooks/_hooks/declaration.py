@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from . import _compat
+from .. import _compat
 
 
 class Declaration:

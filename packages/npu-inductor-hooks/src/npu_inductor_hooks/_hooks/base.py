@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from . import _compat
-from ._compat import Target
-from ._shared.life_cycle import Handle, Switch
-from ._shared.patching import require, wrapped
-from ._shared.reporting import Ledger, Report
+from .. import _compat
+from .._compat import Target
+from .._ledger import LEDGER
+from .._shared.life_cycle import Handle, Switch
+from .._shared.patching import wrapped
 
-LEDGER = Ledger()
 HOOKS: list["Hook"] = []
 
 Around = Callable[..., Any]
@@ -101,8 +100,8 @@ def _mark_cache_key(graph: Any, hooks_on: tuple[str, ...]) -> None:
 
 
 def _install_before_each_compile(stack: ExitStack) -> None:
-    require("torch._inductor.compile_fx")
-    from ._shared.passes import PackagePass, Stage, inductor_settings
+    _compat.load_inductor()
+    from .._shared.passes import PackagePass, Stage, inductor_settings
 
     def settings() -> dict[str, PackagePass]:
         refresh()
@@ -114,8 +113,3 @@ def _install_before_each_compile(stack: ExitStack) -> None:
 
 
 _BEFORE_EACH_COMPILE: Switch[None] = Switch(_install_before_each_compile)
-
-
-def report() -> Report:
-    """The hooks that were switched on, and the answers that they gave for the NPU."""
-    return LEDGER.report()

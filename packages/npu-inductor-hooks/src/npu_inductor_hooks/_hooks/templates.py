@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _compat
-from ._compat import INDUCTOR_UTILS, Target
-from ._hook import LEDGER, Around, Hook
-from ._shared.life_cycle import Handle
+from .. import _compat
+from .._compat import Target
+from .._ledger import LEDGER
+from .._shared.life_cycle import Handle
+from .base import Around, Hook
 
 log = logging.getLogger("npu_inductor_hooks")
 
 _FLOATS = ("torch.float16", "torch.bfloat16", "torch.float32")
 _FLOAT8S = ("torch.float8_e4m3fn", "torch.float8_e5m2")
-_STOCK_TRITON = Target(INDUCTOR_UTILS, "use_triton_template")
 
 
 def use_triton_template(
@@ -30,7 +30,7 @@ def use_triton_template(
     For another device, the answer is Inductor's.
     """
     if layout.device.type != "npu":
-        return _STOCK_TRITON.resolve()(
+        return _compat.USE_TRITON_TEMPLATE.resolve()(
             layout,
             enable_int32=enable_int32,
             enable_float8=enable_float8,
@@ -114,7 +114,7 @@ class _TritonTemplate(Hook):
     name = "use_triton_template"
 
     def wraps(self) -> Mapping[Target, Around]:
-        return {_STOCK_TRITON: _ask_about_triton}
+        return {_compat.USE_TRITON_TEMPLATE: _ask_about_triton}
 
 
 class _CatlassTemplate(Hook):
@@ -122,7 +122,7 @@ class _CatlassTemplate(Hook):
 
     def wraps(self) -> Mapping[Target, Around]:
         # Only torch_npu's lowerings ask, and they may load later or never.
-        target = Target("torch_npu._inductor.utils", self.name)
+        target = _compat.USE_CATLASS_TEMPLATE
         return {target: _ask_about_catlass} if _compat.is_loaded(target) else {}
 
 

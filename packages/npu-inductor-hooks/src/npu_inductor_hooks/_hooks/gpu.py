@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from . import _compat
-from ._compat import INDUCTOR_UTILS, Target
-from ._device import NPU_ALIGN_BYTES, npu_module
-from ._hook import LEDGER, Around, Hook
-from ._interface import Declaration
-from ._shared.life_cycle import Handle
-from ._shared.patching import require
+from .. import _compat
+from .._compat import Target
+from .._device import NPU_ALIGN_BYTES, npu_module
+from .._ledger import LEDGER
+from .._shared.life_cycle import Handle
+from .._shared.patching import require
+from .base import Around, Hook
+from .declaration import Declaration
 
 _BACKEND_WITHOUT_GPU = "ascendc"
 
@@ -25,11 +26,9 @@ class _IsGpu(Hook):
 
     def wraps(self) -> Mapping[Target, Around]:
         return {
-            Target(INDUCTOR_UTILS, "get_gpu_type"): _get_gpu_type,
-            Target(INDUCTOR_UTILS, "tensor_is_aligned"): _tensor_is_aligned,
-            Target(
-                "torch._inductor.fx_passes.freezing_patterns", "addmm_patterns_init"
-            ): _hide_absent_npu,
+            _compat.GET_GPU_TYPE: _get_gpu_type,
+            _compat.TENSOR_IS_ALIGNED: _tensor_is_aligned,
+            _compat.ADDMM_PATTERNS_INIT: _hide_absent_npu,
         }
 
     def apply(self, patches: ExitStack) -> None:
@@ -88,8 +87,8 @@ def _hide_absent_npu(original: Callable[[], None]) -> None:
 def _tensor_is_aligned(original: Callable[[Any], bool], tensor: Any) -> bool:
     if tensor.device.type != "npu":
         return original(tensor)
-    is_known = require("torch.fx.experimental.symbolic_shapes", "statically_known_true")
-    return is_known(tensor.storage_offset() * tensor.element_size() % NPU_ALIGN_BYTES == 0)
+    offset = tensor.storage_offset() * tensor.element_size()
+    return _compat.statically_known_true(offset % NPU_ALIGN_BYTES == 0)
 
 
 HOOK = _IsGpu()

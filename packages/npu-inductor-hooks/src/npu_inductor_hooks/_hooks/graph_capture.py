@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ._compat import INDUCTOR_UTILS, Target
-from ._hook import LEDGER, Around, Hook
-from ._shared.life_cycle import Handle
-from ._shared.patching import require
+from .. import _compat
+from .._compat import Target
+from .._ledger import LEDGER
+from .._shared.life_cycle import Handle
+from .base import Around, Hook
 
 # Ops are named without their overloads, so that each entry covers them all.
 _INDEX_PUTS = (
@@ -38,8 +39,7 @@ _REASONS = {op: reason for reason, ops in _NEVER_CAPTURED.items() for op in ops}
 def _tensors(nodes: Iterable[Any]) -> Iterator[Any]:
     import torch
 
-    leaves = require("torch.utils._pytree", "tree_leaves")
-    values = leaves([getattr(node, "meta", {}).get("val") for node in nodes])
+    values = _compat.tree_leaves([getattr(node, "meta", {}).get("val") for node in nodes])
     return (value for value in values if isinstance(value, torch.Tensor))
 
 
@@ -76,7 +76,7 @@ class _GraphCapture(Hook):
 
     def wraps(self) -> Mapping[Target, Around]:
         # Every copy of the check asks this of each node, and so does graph partitioning.
-        return {Target(INDUCTOR_UTILS, "is_cudagraph_unsafe_fx_node"): _is_unsafe}
+        return {_compat.IS_UNSAFE_TO_CAPTURE: _is_unsafe}
 
 
 _HOOK = _GraphCapture()

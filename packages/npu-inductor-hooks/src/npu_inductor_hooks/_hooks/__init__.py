@@ -1,0 +1,1 @@
+"""The single hooks, and the life cycle that they share."""

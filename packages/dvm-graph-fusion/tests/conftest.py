@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from dvm_graph_fusion import _report
-from dvm_graph_fusion._compiler.ordering import waves
+from dvm_graph_fusion._compiler.launch_order import waves
 from dvm_graph_fusion._compiler.plan import Planner
 from dvm_graph_fusion._runtime.region import region_for
 from dvm_graph_fusion._targets import TARGETS, target_for
-from dvm_graph_fusion._targets.cuda import machines
+from dvm_graph_fusion._targets.cuda import loaded
 from dvm_graph_fusion._targets.cuda.builds import STACK_MACHINE
 from dvm_graph_fusion._targets.extension import CPU_MACHINES, native
 
@@ -52,7 +52,7 @@ def stacking(device):
     with pytest.MonkeyPatch.context() as patch:
         if device == "cuda":
             assert target_for(torch.device("cuda", 0)).machines.specialize(*STACK_MACHINE, True)
-            patch.setattr(machines, "MAX_SPECIALIZED", 0)
+            patch.setattr(loaded, "MAX_SPECIALIZED", 0)
             yield 8
             return
 

@@ -19,8 +19,8 @@ from dvm_graph_fusion._frontend.rules import RULES, Role
 from dvm_graph_fusion._ir import dtypes
 from dvm_graph_fusion._ir.reference import torch_dtype
 from dvm_graph_fusion._routes.backend.whole_ops import keeping_ops_whole
-from dvm_graph_fusion._routes.codegen import add_region_call, generate
-from dvm_graph_fusion._routes.switch import checked_options
+from dvm_graph_fusion._routes.defaults import checked_options
+from dvm_graph_fusion._routes.graph_function import add_region_call, generate
 from dvm_graph_fusion._targets.cuda.tiling import CudaTiler
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

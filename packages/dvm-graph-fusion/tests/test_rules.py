@@ -17,8 +17,8 @@ from dvm_graph_fusion._frontend.description import describe
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._frontend.rules import RULES
 from dvm_graph_fusion._options import Options
-from dvm_graph_fusion._routes.codegen import add_region_call, generate
 from dvm_graph_fusion._routes.fuse.nodes import may_fail
+from dvm_graph_fusion._routes.graph_function import add_region_call, generate
 
 pytestmark = pytest.mark.slow
 

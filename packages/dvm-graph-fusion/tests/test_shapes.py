@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
 
 import dvm_graph_fusion as dvm
-from dvm_graph_fusion._frontend.offset_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS
+from dvm_graph_fusion._frontend.own_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS
 from dvm_graph_fusion._routes.backend.whole_ops import keeping_ops_whole
 
 EXACTLY = {"rtol": 0, "atol": 0}

@@ -5,6 +5,6 @@ Use ``fuse(model)``, ``torch.compile(backend="dvm")``, or ``enable()`` inside In
 
 from ._report import report
 from ._routes.fuse.entry import fuse, unfuse
-from ._routes.switch import DvmGraphFusionPatch, disable, enable, is_enabled
+from ._switch import DvmGraphFusionPatch, disable, enable, is_enabled
 
 __all__ = ["DvmGraphFusionPatch", "disable", "enable", "fuse", "is_enabled", "report", "unfuse"]

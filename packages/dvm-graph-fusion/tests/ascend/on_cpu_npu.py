@@ -13,10 +13,10 @@ from torch.nn import functional
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
-from dvm_graph_fusion._npu_check import check
+from dvm_graph_fusion._npu_check import command
 from dvm_graph_fusion._npu_check.cases import CASES, MODELS
 from dvm_graph_fusion._options import Options
-from dvm_graph_fusion._routes.codegen import add_region_call
+from dvm_graph_fusion._routes.graph_function import add_region_call
 from dvm_graph_fusion._targets.ascend import ops, stages
 from dvm_graph_fusion._targets.ascend.runner import AscendRunner
 
@@ -24,14 +24,14 @@ pytest_plugins = ["strict_npu"]
 
 
 def test_the_check_passes_every_op_dtype_and_model(capsys):
-    assert check.main([]) == 0, capsys.readouterr().out
+    assert command.main([]) == 0, capsys.readouterr().out
     rows = sum(len(case.dtypes) for case in CASES) + len(MODELS)
     assert f"{rows} of {rows} ok" in capsys.readouterr().out
 
 
 def test_the_check_leaves_out_int64_on_a_950(chip, capsys):
     chip.is_950 = True
-    assert check.main(["add", "to_int64"]) == 0
+    assert command.main(["add", "to_int64"]) == 0
     assert "4 of 4 ok" in capsys.readouterr().out
 
 
@@ -40,7 +40,7 @@ def test_the_check_finds_a_wrong_kernel_an_unfused_op_and_an_error(monkeypatch, 
     monkeypatch.setattr(kernel, "exp", lambda self, x: self.mul(self._unary("exp", x), 1.05), False)
     monkeypatch.setattr(kernel, "log", lambda self, x: self.no_such_op, False)
     monkeypatch.delitem(ops.NATIVE, "abs")
-    assert check.main(["exp", "log", "abs"]) == 1
+    assert command.main(["exp", "log", "abs"]) == 1
     out = capsys.readouterr().out
     assert [out.count(word) for word in ("WRONG", "ERROR AttributeError", "NOT FUSED")] == [3, 3, 3]
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._ir.dtypes import INT64
-from dvm_graph_fusion._npu_check import check
+from dvm_graph_fusion._npu_check import command
 from dvm_graph_fusion._npu_check.cases import CASES, MODELS
 from dvm_graph_fusion._targets.ascend import toolkit
 from dvm_graph_fusion._targets.ascend.ops import COMPOSED, NATIVE
@@ -142,7 +142,7 @@ def test_every_op_and_dtype_gets_its_instruction():
             if IS_950 and torch.int64 in (dtype, case.result):
                 continue
             before = cann.launches()
-            actual, expected, regions = check.run_case(case, dtype, NPU)
+            actual, expected, regions = command.run_case(case, dtype, NPU)
             assert cann.launches() > before, (case.name, dtype)
             assert_same_form(actual, expected)
             listing = "".join(text for r in regions for text in r._machine.disassemble())
@@ -235,7 +235,7 @@ def test_no_kernel_outgrows_dvms_buffer():
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
 def test_models_train(model):
     before = cann.launches()
-    actual, expected, regions = check.run_model(model, NPU)
+    actual, expected, regions = command.run_model(model, NPU)
     assert_same_form(actual, expected)
     assert cann.launches() - before >= len(regions) >= 2
     assert_nothing_fell_back()
@@ -267,7 +267,7 @@ def test_a_cast_of_bits_in_another_dtype_stays_with_pytorch():
 
 
 def test_the_check_refuses_a_device_that_computes_nothing(capsys):
-    assert check.main([]) == 2
+    assert command.main([]) == 2
     assert "does not add correctly" in capsys.readouterr().err
 
 

@@ -8,7 +8,7 @@ import pytest
 import strict_dvm
 import torch
 
-from dvm_graph_fusion._npu_check import check
+from dvm_graph_fusion._npu_check import command
 
 HERE = Path(__file__).parent
 
@@ -32,13 +32,13 @@ def test_real_torch_npu_as_an_ascend_950():
 
 def test_the_check_says_when_there_is_no_torch_npu(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
-    assert check.main([]) == 2
+    assert command.main([]) == 2
     assert "torch_npu's DVM builder cannot be imported" in capsys.readouterr().err
 
 
 def test_the_check_lists_its_cases_for_an_unknown_one(capsys):
     with pytest.raises(SystemExit):
-        check.main(["expp"])
+        command.main(["expp"])
     assert "unknown case 'expp'; the cases are: add, " in capsys.readouterr().err
 
 
@@ -54,7 +54,7 @@ def test_the_check_lists_its_cases_for_an_unknown_one(capsys):
 )
 def test_the_checks_measure_of_error(actual, error):
     expected = torch.tensor([1.0, 3.0, torch.nan, torch.inf])
-    assert check.largest_error(torch.tensor(actual), expected) == error
+    assert command.largest_error(torch.tensor(actual), expected) == error
 
 
 @pytest.mark.parametrize(

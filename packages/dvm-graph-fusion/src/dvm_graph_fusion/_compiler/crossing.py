@@ -10,10 +10,10 @@ from dataclasses import replace
 from .._ir.dtypes import BOOL, DTYPES, FLOAT
 from .._ir.ops import REDUCTIONS
 from .._ir.sizes import Shape, product
-from . import indexing
-from .indexing import AxisMustSplitError, NotAffineError, along
+from . import addressing
+from .addressing import AxisMustSplitError, NotAffineError, along
 from .kernel import ACROSS, Access, Kernel, Node, Store
-from .listing import fits
+from .node_order import fits
 
 
 def crossed(kernels: Sequence[Kernel], outputs: Collection[int]) -> list[Kernel] | None:
@@ -87,7 +87,7 @@ def _over_axes(kernel: Kernel, sizes: Shape) -> Kernel | None:
     if kernel.sizes[-1] != sizes[-1] or product(kernel.sizes) != product(sizes):
         return None
     try:
-        index = indexing.reshape(tuple(map(along, range(len(sizes)))), sizes, kernel.sizes, sizes)
+        index = addressing.reshape(tuple(map(along, range(len(sizes)))), sizes, kernel.sizes, sizes)
     except (AxisMustSplitError, NotAffineError):
         return None
     forms = dict(enumerate(index))

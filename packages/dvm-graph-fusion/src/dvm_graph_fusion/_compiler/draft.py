@@ -7,9 +7,9 @@ from .._ir.dtypes import BOOL, FLOAT, FLOAT32, INT, DType, RegisterType
 from .._ir.ops import OPS, REDUCTIONS
 from .._ir.program import PATCHES, VIEWS, Program, Value
 from .._ir.sizes import Size, at_most, contiguous_strides, exact_quotient, product
-from . import indexing
+from . import addressing
+from .addressing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
 from .bytecode import MAX_AXES, Place
-from .indexing import ORIGIN, AxisMustSplitError, Form, Index, NotAffineError, along, combine
 from .keeping import is_computed_where_read
 from .kernel import CONSTANTS, Access, Kernel, Lookup, Node, Store
 from .readings import as_reading
@@ -71,7 +71,7 @@ class Draft:
         if points != product(shape):
             raise DoesNotFitError
         try:
-            forms = indexing.reshape(tuple(map(along, axes)), shape, task.sizes, self.sizes)
+            forms = addressing.reshape(tuple(map(along, axes)), shape, task.sizes, self.sizes)
         except NotAffineError:
             raise DoesNotFitError from None
         return task.substituted(dict(enumerate(forms)), tuple(self.sizes))
@@ -84,7 +84,9 @@ class Draft:
         forms = {later: along(later + 1) for later in range(axis + 1, len(self.sizes))}
         forms[axis] = Form(((axis, inner), (axis + 1, 1)))
         self.sizes[axis : axis + 1] = outer, inner
-        self.reduced = indexing.axes_of(indexing.substitute(tuple(map(along, self.reduced)), forms))
+        self.reduced = addressing.axes_of(
+            addressing.substitute(tuple(map(along, self.reduced)), forms)
+        )
         self.nodes = {
             node._replace(attr=node.attr.substituted(forms))
             if node.op == "load"
@@ -95,7 +97,7 @@ class Draft:
             store._replace(access=store.access.substituted(forms)) for store in self.stores
         ]
         self.known = {
-            (value, indexing.substitute(index, forms)): node
+            (value, addressing.substitute(index, forms)): node
             for (value, index), node in self.known.items()
         }
 
@@ -105,7 +107,7 @@ class Draft:
             raise DoesNotFitError
         lookup = task.scatter and self._scatter_lookup(task, task.scatter)
         if task.reduces:
-            reduced = indexing.axes_of([task.forms[dim] for dim in value.attr])
+            reduced = addressing.axes_of([task.forms[dim] for dim in value.attr])
             if (self.reduced and reduced != self.reduced) or self.kernel().scatters:
                 raise DoesNotFitError
             operand = self._pull(value.args[0], task.forms)
@@ -116,7 +118,7 @@ class Draft:
                 )
             self.reduced = reduced
             node = self._node(Node(value.op, (operand,), value.dtype.register))
-            self.known[task.value, indexing.broadcast(task.forms, value.shape)] = node
+            self.known[task.value, addressing.broadcast(task.forms, value.shape)] = node
         else:
             node = self._pull(task.value, task.forms)
         access = Access(task.buffer, value.dtype, (task.place,), lookup=lookup)
@@ -231,7 +233,7 @@ class Draft:
 
         Sharing the vector of two products is one.
         """
-        axes = indexing.axes_of(index)
+        axes = addressing.axes_of(index)
         missing = set(range(len(self.sizes))) - axes
         is_constant = self.program.values[position].op in CONSTANTS
         is_vector = self.is_reducing and bool(self.reduced) and self.reduced <= axes
@@ -243,7 +245,7 @@ class Draft:
         home = self.homes.get(position)
         if home is not None and self.ready.get(home.buffer, -1) >= self.position:
             # It is stored too late to load. Work that is done once for each row is cheap to repeat.
-            is_narrow = self.reduced and not self.reduced & indexing.axes_of(index)
+            is_narrow = self.reduced and not self.reduced & addressing.axes_of(index)
             if value.op in (*REDUCTIONS, *PATCHES) or not is_narrow:
                 raise DoesNotFitError
         elif home is not None:
@@ -275,7 +277,7 @@ class Draft:
         shape = self.program.values[view.args[0]].shape
         if view.op == "reshape":
             try:
-                return indexing.reshape(index, view.shape, shape, self.sizes)
+                return addressing.reshape(index, view.shape, shape, self.sizes)
             except NotAffineError:
                 raise NeedsBufferError(position) from None
             except AxisMustSplitError:
@@ -283,7 +285,7 @@ class Draft:
                     raise NeedsBufferError(position) from None
                 raise
         if view.op == "expand":
-            return indexing.broadcast(index, shape)
+            return addressing.broadcast(index, shape)
         if view.op == "permute":
             return tuple(index[view.attr.index(dim)] for dim in range(len(shape)))
         dim, start, step = view.attr
@@ -295,7 +297,7 @@ class Draft:
         (dim,) = cat.attr
         form, cut = index[dim], None
         try:
-            first, last = indexing.span(form, self.sizes)
+            first, last = addressing.span(form, self.sizes)
         except NotAffineError:
             raise NeedsBufferError(position) from None
         start: Size = 0
@@ -322,7 +324,7 @@ class Draft:
     def _elementwise(self, value: Value, index: Index) -> int:
         operands = [self.program.values[arg] for arg in value.args]
         args = [
-            self._pull(arg, indexing.broadcast(index, operand.shape))
+            self._pull(arg, addressing.broadcast(index, operand.shape))
             for arg, operand in zip(value.args, operands, strict=True)
         ]
         held_as = operands[-1].dtype.register

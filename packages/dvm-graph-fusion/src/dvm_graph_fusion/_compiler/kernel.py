@@ -8,8 +8,8 @@ from .._ir.dtypes import DType, RegisterType
 from .._ir.ops import REDUCTIONS
 from .._ir.sizes import Shape, Size, argument, contiguous_strides, product
 from .._lazy import cached_property
+from .addressing import Form, Index, along, axes_of, combine, substitute
 from .bytecode import Kind
-from .indexing import Form, Index, along, axes_of, combine, substitute
 
 # The planner appends the number of parts of a split reduction to the arguments.
 SPLITS = argument(-1)

@@ -14,8 +14,9 @@ LEAST_NORMAL_HALF, LARGEST_HALF = 2.0**-14, 65504.0
 
 def with_raw_moves(kernel: Kernel) -> Kernel:
     nodes, stores = list(kernel.nodes), list(kernel.stores)
+    loaded = {node.attr.kind for node in nodes if node.op == "load"}
     for kind in dict.fromkeys(store.access.kind for store in stores):
-        if not (isinstance(kind, DType) and kind.is_reduced):
+        if not (isinstance(kind, DType) and kind.is_reduced and kind in loaded):
             continue
         moved, raw = _only_moved(kernel, kind), RAW_BITS[kind.size]
         if not any(nodes[position].op == "load" for position in moved):
@@ -35,19 +36,22 @@ def with_raw_moves(kernel: Kernel) -> Kernel:
 def _only_moved(kernel: Kernel, kind: DType) -> set[int]:
     """The loads, constants and choices between them that only stores of that dtype read."""
     nodes = kernel.nodes
-    constants = {n: _as_raw(node, kind) for n, node in enumerate(nodes) if node.op == "constant"}
-    unchanged = {n for n, raw in constants.items() if raw == nodes[n].attr}
-    moved = {n for n, raw in constants.items() if raw} - unchanged
-    moved |= {n for n, node in enumerate(nodes) if node.op == "load" and node.attr.kind is kind}
-    moved |= {n for n, node in enumerate(nodes) if node.op == "where"}
+    moved, same_when_raw = set(), set()
+    for position, node in enumerate(nodes):
+        raw = _as_raw(node, kind) if node.op == "constant" else None
+        if raw and raw == node.attr:
+            same_when_raw.add(position)
+        elif raw or node.op == "where" or (node.op == "load" and node.attr.kind is kind):
+            moved.add(position)
     moved -= {store.node for store in kernel.stores if store.access.kind is not kind}
     before = None
     while before != len(moved):
         before = len(moved)
         for position, node in enumerate(nodes):
-            if not all(arg in moved or arg in unchanged for arg in node.args[1:]):
+            if not all(arg in moved or arg in same_when_raw for arg in node.args[1:]):
                 moved.discard(position)
-            moved -= set(node.args[:1] if position in moved else node.args)
+            computed_with = node.args[:1] if position in moved else node.args  # a choice's mask
+            moved -= set(computed_with)
     return moved
 
 

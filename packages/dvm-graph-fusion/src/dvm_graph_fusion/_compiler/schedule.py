@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from .._ir.ops import OPS, REDUCTIONS
 from .._ir.program import PATCHES, Program, Value
 from .._ir.sizes import Shape, Size, contiguous_strides, product, replaced
+from .addressing import ORIGIN, Index, along, combine
 from .bands import band_heights
 from .crossing import crossed
 from .donors import with_donors
 from .draft import Draft
-from .indexing import ORIGIN, Index, along, combine
 from .keeping import checked_apart, patched_in_turn, worth_keeping
 from .kernel import Buffer, Kernel, Store
-from .listing import fits
 from .moves import with_raw_moves
+from .node_order import fits
 from .tasks import DoesNotFitError, Home, NeedsBufferError, Scatter, Task
 
 # A task tries to join only so many kernels, which keeps scheduling linear.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._ir.sizes import Shape, Size, exact_quotient, replaced
-from .indexing import Form, Index, axes_of, substitute
+from .addressing import Form, Index, axes_of, substitute
 
 MOST_FOLDED = 2
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from .._ir.program import Program
 from .effects import before_views
-from .lists import is_listed
+from .foreach import is_listed
 from .partition import Group, Partition
 
 # Up to so many times the points of a stacked kernel, a launch is still a large part of the time.

@@ -11,8 +11,8 @@ from .._ir.builder import Term
 from .._ir.dtypes import FLOAT64, INT64, Category, DType, dtype_named
 from .._ir.errors import DeclinedError
 from .._ir.sizes import Shape
-from .builder import GraphBuilder
 from .description import Description
+from .node_builder import GraphBuilder
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 

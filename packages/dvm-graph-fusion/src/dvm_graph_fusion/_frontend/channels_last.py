@@ -77,7 +77,7 @@ def is_channels_last(image: Description) -> bool:
 
 def _is_follower(node: Node) -> bool:
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+    if not isinstance(op, _compat.OpOverload) or op.namespace != "aten":
         return False
     if not effects.only_reads(node):
         return False

@@ -28,7 +28,7 @@ class Description(NamedTuple):
             problem = f"tensor subclass {type(tensor).__name__}"
         elif tensor.layout != torch.strided or tensor.is_nested:
             problem = "a tensor that is not strided"
-        elif tensor.is_neg() or tensor._is_zerotensor():
+        elif tensor.is_neg() or _compat.is_zero_tensor(tensor):
             problem = "a lazily negated or zero tensor"
         else:
             return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .. import _compat
+from .._compat import HigherOrderOperator, OpOverload
 from .description import Description, describe
 
 # Views whose schemas do not say so.
@@ -50,15 +50,15 @@ def producer(node: Node) -> Node:
 
 
 def _is_named(op: Any, names: tuple[str, ...]) -> bool:
-    return isinstance(op, OpOverload) and op.namespace == "aten" and op._opname in names
+    return isinstance(op, OpOverload) and op.namespace == "aten" and _compat.base_name(op) in names
 
 
 @functools.cache
 def _written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
-    updates_statistics = not any(word in op._schema.name for word in _READING_WORDS)
+    updates_statistics = not any(word in _compat.schema_of(op).name for word in _READING_WORDS)
     return tuple(
         (position, argument.name)
-        for position, argument in enumerate(op._schema.arguments)
+        for position, argument in enumerate(_compat.schema_of(op).arguments)
         if (argument.alias_info is not None and argument.alias_info.is_write)
         or (updates_statistics and argument.name in _STATISTICS)
     )
@@ -86,7 +86,9 @@ def in_place_scatter(op: Any) -> Any:
     """The in-place form of an op that changes a few elements; otherwise None."""
     if not _is_named(op, _SCATTERS):
         return None
-    return getattr(getattr(torch.ops.aten, f"{op._opname}_"), op._overloadname, None)
+    return getattr(
+        getattr(torch.ops.aten, f"{_compat.base_name(op)}_"), _compat.overload_name(op), None
+    )
 
 
 def is_assignment(node: Node) -> bool:
@@ -174,6 +176,7 @@ def gives_fresh_memory(node: Node) -> bool:
 @functools.cache
 def _is_composite(op: OpOverload) -> bool:
     """Such an op is made of others, and its schema need not say if it returns a view."""
-    return op._schema.name not in ("aten::sym_size", "aten::sym_stride") and _compat.is_composite(
-        op
-    )
+    return _compat.schema_of(op).name not in (
+        "aten::sym_size",
+        "aten::sym_stride",
+    ) and _compat.is_composite(op)

@@ -16,10 +16,10 @@ from .._ir.program import Output, Program, Value
 from .._ir.sizes import product
 from .._targets import Target, target_for
 from .._targets.target import Candidate
-from .builder import GraphBuilder
 from .call import Call
 from .description import Description, describe
 from .effects import before_views, op_name
+from .node_builder import GraphBuilder
 from .rules import RULES, Role
 from .rules.operands import RefusedError, check_operands
 

@@ -12,7 +12,7 @@ from .channels_last import is_channels_last
 from .description import Description, describe
 from .effects import op_name, producer
 from .lowering import Lowering
-from .offset_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS, indices_from_offsets
+from .own_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS, indices_from_offsets
 
 aten = torch.ops.aten
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .dtypes import DType
 from .ops import OPS, REDUCTIONS
 from .program import Program, Value
@@ -42,7 +43,7 @@ def empty_outputs(program: Program, args: Sequence[Any]) -> tuple[torch.Tensor, 
 def multiply(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """A ``matmul`` value, through the vendor's BLAS."""
     # The graph already holds autocast's casts, and a backward may run inside an autocast block.
-    with torch._C._DisableAutocast():
+    with _compat.without_autocast():
         if bias is not None:
             return torch.addmm(bias, left, right)
         return torch.mm(left, right) if left.dim() == 2 else torch.matmul(left, right)

@@ -93,7 +93,7 @@ def _reductions() -> Iterator[Case]:
     yield Case("amax", lambda x: x.amax(1))
     yield Case("amin", lambda x: x.amin(1))
     yield Case("std", lambda x: x.std(1))
-    yield Case("softmax", lambda x: torch._softmax(x, -1, False))
+    yield Case("softmax", lambda x: torch.softmax(x, -1))
     yield Case("layer_norm", lambda x: torch.native_layer_norm(x, (COLUMNS,), None, None, 1e-5)[0])
 
 

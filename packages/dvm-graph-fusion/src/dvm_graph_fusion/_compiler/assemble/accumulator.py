@@ -10,7 +10,7 @@ from ..._ir.ops import OPS
 from ..._lazy import cached_property
 from ..bytecode import KIND_NUMBERS, Flag, Instruction, Mode, Place, Register
 from ..kernel import Kernel
-from ..listing import Step, listing, may_swap_operands, with_dot_products, with_widened_loads
+from ..node_order import Step, listing, may_swap_operands, with_dot_products, with_widened_loads
 from .assembler import Assembler
 
 PLANE_BYTES = 16

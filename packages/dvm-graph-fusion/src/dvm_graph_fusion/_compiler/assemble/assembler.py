@@ -8,7 +8,7 @@ from ..._ir.dtypes import FLOAT
 from ..._ir.ops import REDUCTIONS
 from ..bytecode import ACCUMULATOR, NO_FLAGS, Flag, Instruction, Mode, Place, Register, Variant
 from ..kernel import ACROSS, CONSTANTS, Kernel
-from ..listing import Step
+from ..node_order import Step
 from .code import Code
 
 

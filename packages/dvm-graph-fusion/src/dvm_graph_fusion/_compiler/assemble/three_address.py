@@ -2,7 +2,7 @@
 
 from ..bytecode import Register
 from ..kernel import Kernel
-from ..listing import Step, listing, with_compounds
+from ..node_order import Step, listing, with_compounds
 from .assembler import Assembler
 
 

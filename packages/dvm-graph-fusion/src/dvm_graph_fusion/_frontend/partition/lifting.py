@@ -6,7 +6,7 @@ last one that it could share a launch with.
 
 from torch.fx import Node
 
-from ..lists import is_listed
+from ..foreach import is_listed
 from .groups import MAX_GROUP, NEAR, Group, Partition
 
 

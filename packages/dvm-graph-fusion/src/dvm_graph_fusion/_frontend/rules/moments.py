@@ -15,7 +15,7 @@ from ..._ir.dtypes import FLOAT32, DType
 from ..._ir.ops import CANCELLED
 from ..._ir.reference import torch_dtype
 from ..._ir.sizes import Shape, product
-from .pieces import Pieces
+from .long_rows import Pieces
 
 
 class ScaledMoments(NamedTuple):

@@ -11,9 +11,9 @@ from ..._ir.errors import DeclinedError
 from ..._ir.reference import torch_dtype
 from ..._ir.sizes import Shape, exact_quotient
 from ..call import Call
+from .long_rows import in_pieces
 from .moments import moments, moments_of_pieces, plain_moments, sums_exactly
 from .operands import RefusedError, Takes
-from .pieces import in_pieces
 from .registry import rule
 
 Results = tuple[Term | None, ...]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ... import _compat
 from ..._ir.dtypes import BOOL, INT64, DType, dtype_named
 from ..._ir.errors import DeclinedError
 from ..._ir.reference import torch_dtype
@@ -53,7 +54,7 @@ _UNCHECKED_NUMBERS = ("other",)
 
 def check_operands(call: Call, takes: Takes) -> None:
     node = call.node
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = _compat.schema_of(node.target).arguments
     given = {argument.name: value for argument, value in zip(schema, node.args, strict=False)}
     values = {
         name: call.builder.describe(value) if isinstance(value, Node) else value

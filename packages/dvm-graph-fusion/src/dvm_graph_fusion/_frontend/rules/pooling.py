@@ -12,7 +12,7 @@ from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape
 from ..call import Call
 from ..channels_last import is_channels_last
-from ..offset_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS
+from ..own_ops import MAX_POOL_BACKWARD, MAX_POOL_WITH_OFFSETS
 from .operands import RefusedError, Takes
 from .registry import Role, rule
 from .stencils import MAX_TAPS, Read, block_sums, is_vectorised_by_aten, stencil, total

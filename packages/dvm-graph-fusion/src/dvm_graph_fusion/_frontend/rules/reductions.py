@@ -12,9 +12,9 @@ from ..._ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType, dtype_named
 from ..._ir.reference import torch_dtype
 from ..call import Call, dims_of
 from ..effects import op_name, producer
+from .long_rows import in_pieces
 from .moments import scaled_moments
 from .operands import RefusedError, Takes, known
-from .pieces import in_pieces
 from .registry import rule
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._shared.patching import require
+from ... import _compat
 from ..safeguards import compile_safely, save_what_inputs_cannot_give_back
 from ..thread_patch import in_this_thread
 from .whole_ops import keeping_ops_whole
@@ -21,16 +21,14 @@ def compile_with_aot_autograd(
     for_cuda_graphs: bool,
 ) -> Any:
     """Traces forward and backward. The compilers' results go into AOTAutograd's own cache."""
-    aot_autograd = require("torch._dynamo.backends.common", "aot_autograd")
-    cacheable = require("torch._functorch.aot_autograd", "SerializableAOTDispatchCompiler")
-    min_cut = require("torch._functorch.partitioners", "min_cut_rematerialization_partition")
+    cacheable = _compat.CACHEABLE_COMPILER.get()
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         save_what_inputs_cannot_give_back(joint.graph)
         prepare_joint_graph(joint.graph)
-        return min_cut(joint, *args, **kwargs)
+        return _compat.MIN_CUT.get()(joint, *args, **kwargs)
 
-    backend = aot_autograd(
+    backend = _compat.AOT_AUTOGRAD.get()(
         **{role: cacheable(object, compiler) for role, compiler in compilers.items()},
         partition_fn=partition,
         keep_inference_input_mutations=True,
@@ -41,20 +39,17 @@ def compile_with_aot_autograd(
 
     with _settings(cache_tag, for_cuda_graphs), _quick_cache_key(), keeping_ops_whole():
         if any(isinstance(value, list | tuple | dict) for value in inputs):  # compiled autograd's
-            flatten = require("torch._dynamo.utils", "flatten_graph_inputs")
-            return flatten(graph, inputs, compile_flat)
+            return _compat.FLATTEN_INPUTS.get()(graph, inputs, compile_flat)
         return compile_flat(graph, inputs)
 
 
 def cache_bypass(reason: str) -> Exception:
-    return require("torch._functorch._aot_autograd.autograd_cache", "BypassAOTAutogradCache")(
-        reason
-    )
+    return _compat.CACHE_BYPASS.get()(reason)
 
 
 @contextlib.contextmanager
 def _settings(tag: str, for_cuda_graphs: bool) -> Iterator[None]:
-    functorch = require("torch._functorch.config")
+    functorch = _compat.AOT_CONFIG.get()
     # An entry is saved when its backward graph is compiled, which must be while this holds.
     settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
     if not for_cuda_graphs:
@@ -68,14 +63,15 @@ def _settings(tag: str, for_cuda_graphs: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def _quick_cache_key() -> Iterator[None]:
     """The key would import Inductor's code generators and hash Triton, neither of which runs."""
-    codecache, config = require("torch._inductor.codecache"), require("torch._inductor.config")
-    stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
-        (codecache, "init_backend_registration", lambda _: None),
-        (codecache.CacheBase, "get_system", lambda _: _describe_gpus()),
-        (config, "_cache_config_serializer", lambda _, settings: _drop_kernel_choices(settings)),
+    stand_ins: list[Callable[..., Any]] = [
+        lambda _: None,
+        lambda _: _describe_gpus(),
+        lambda _, settings: _drop_kernel_choices(settings),
     ]
     with contextlib.ExitStack() as patches:
-        for owner, name, stand_in in stand_ins:
+        for (owner, name), stand_in in zip(
+            _compat.slow_parts_of_cache_key(), stand_ins, strict=True
+        ):
             if vars(owner).get(name) is not None:  # This only saves time, so any may be missing.
                 patches.enter_context(in_this_thread(owner, name, stand_in))
         yield

@@ -8,32 +8,33 @@ import torch
 
 from ... import _compat, _report
 from ..._frontend.channels_last import use_channels_last
-from ..._frontend.lists import expand_lists
+from ..._frontend.foreach import expand_lists
 from ..._frontend.pooling_offsets import use_pooling_offsets
 from ..._frontend.rewrite import fuse_graph
 from ..._options import Options
 from ..._shared.life_cycle import check_choice
 from ..._shared.passes import package_digest
-from ..._shared.patching import require
 from ..._targets import target_for
 from ..._targets.extension import native
-from ..codegen import add_region_call, generate, resolve_negation
-from ..switch import checked_options, current_options
-from . import cudagraphs
+from ..defaults import checked_options, current_options
+from ..graph_function import add_region_call, generate, resolve_negation
+from . import reduce_overhead
 from .aot_autograd import cache_bypass, compile_with_aot_autograd
 from .logits import save_narrow_logits
 
 MODES = ("default", "reduce-overhead")
 
 
-class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # type: ignore[misc]
+class CompiledGraph(_compat.OUTPUT_CODE.get()):  # type: ignore[misc]
     """A forward, backward or inference graph, in the form that AOTAutograd's cache stores."""
 
     def __init__(
         self, module: torch.fx.GraphModule, options: Options, role: str, use_cudagraphs: bool
     ) -> None:
         self._boxed_call = True  # on the instance, where functools.wraps finds it
-        self.capture, obstacles = cudagraphs.prepare(module, role) if use_cudagraphs else (None, [])
+        self.capture, obstacles = (
+            reduce_overhead.prepare(module, role) if use_cudagraphs else (None, [])
+        )
         expand_lists(module.graph, options.deny)
         self.declined = fuse_graph(module.graph, options, add_region_call, donate=True).declined
         self.declined += obstacles
@@ -67,7 +68,7 @@ class CompiledGraph(require("torch._inductor.output_code", "OutputCode")):  # ty
 
 def _run_on_plain_tensors(run: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
     """Dynamo has traced the subclass's ``__torch_function__`` already, so it must not run again."""
-    with _compat.without_tensor_modes(), torch._C.DisableTorchFunctionSubclass():
+    with _compat.without_tensor_modes(), _compat.without_subclass_functions():
         inputs[:] = [
             x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x for x in inputs
         ]
@@ -123,7 +124,7 @@ class Backend:
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
-        cudagraphs.reset()
+        _compat.reset_cuda_graph_trees()
 
 
 backend = Backend()

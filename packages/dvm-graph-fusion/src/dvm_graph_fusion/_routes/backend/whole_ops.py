@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from ..._shared.patching import require
+from ... import _compat
+from ..._compat import OpOverload
 from ..thread_patch import in_this_thread
 
 _RESIZING = (
@@ -47,7 +47,7 @@ def keeping_ops_whole() -> Iterator[None]:
     def find_kernel(original: Callable[..., Any], op: OpOverload, key: Any) -> Any:
         """A key stands for ATen's own kernel. Only the original's answers are cached."""
         if (op in whole or op in forwarded) and key.name.startswith("Autograd"):
-            return forwarded.get(op, torch._C.DispatchKey.Autograd)
+            return forwarded.get(op, _compat.AUTOGRAD_KEY)
         return metas[op] if op in metas and key.name == "Meta" else original(op, key)
 
     def decompose(
@@ -62,13 +62,13 @@ def keeping_ops_whole() -> Iterator[None]:
         in_this_thread(OpOverload, "decompose", decompose),
     ):
         for op in (*whole, *forwarded, *metas):
-            op._dispatch_cache.clear()
+            _compat.forget_kernels(op)
         yield
 
 
 def _resize(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest: Any) -> Any:
     *align_corners, factors = rest
-    rank = int(op._opname[-2])
+    rank = int(_compat.base_name(op)[-2])
     if (sizes is None) == (factors is None) or len(sizes or factors) != rank:
         raise RuntimeError(f"{op} takes either {rank} sizes or {rank} scale factors")
     factors = [float(factor) for factor in factors or ()]
@@ -79,19 +79,15 @@ def _resize(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest:
         ]
     resized = op(x, sizes, *align_corners, *factors)
     # For few channels on CUDA, tracing may predict another layout than the kernel gives.
-    return resized.contiguous(memory_format=_layout_of(x))
+    return resized.contiguous(memory_format=_compat.suggested_layout(x))
 
 
 def _resized_gradient(
     keeps_layout: bool, grad: torch.Tensor, size: Any, shape: Any, *rest: Any
 ) -> torch.Tensor:
-    layout = _layout_of(grad) if keeps_layout else torch.contiguous_format
+    layout = _compat.suggested_layout(grad) if keeps_layout else torch.contiguous_format
     return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)
 
 
 def _loss_gradient(grad: torch.Tensor, scores: torch.Tensor, *rest: Any) -> torch.Tensor:
     return scores.new_empty(scores.shape)
-
-
-def _layout_of(x: torch.Tensor) -> torch.memory_format:
-    return require("torch._prims_common", "suggest_memory_format")(x)

@@ -10,17 +10,17 @@ import torch
 from ... import _report
 from ..._ledger import LEDGER
 from ..._targets.extension import native
-from ..switch import checked_options, current_options
+from ..defaults import checked_options, current_options
 from .collector import collector_paused
 from .errors import Reason, explain
 from .policy import Policy, Signature
 from .record.guards import path_text
-from .record.numbers import number_arguments
 from .record.objects import Transparent
-from .record.recorder import Recorder, Root
 from .record.settings import obstacle
+from .record.varying import number_arguments
+from .record.watching import Recorder, Root
 from .recording import Recording
-from .replay.replay import Miss, OtherBranch
+from .replay.runner import Miss, OtherBranch
 
 MAX_RECORDINGS = 64
 MAX_VARIANTS = 16

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..switch import checked_options
+from ..defaults import checked_options
 from . import modules
 from .callable import THREAD, Fused, location_of
 

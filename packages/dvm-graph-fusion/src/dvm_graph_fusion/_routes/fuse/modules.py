@@ -11,14 +11,13 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from ... import _compat
 from .callable import THREAD, Fused, location_of
 from .errors import Reason
 from .policy import FirstShapes, Policy, Signature
 from .record.objects import Transparent
-from .record.recorder import Root
+from .record.watching import Root
 
-# Module leaves it out of pickles and copies.
-_CALL = "_compiled_call_impl"
 # With a static cache, transformers' generate() asks a model for this, and gets torch.compile's.
 _COMPILED_CALL_GETTER = "get_compiled_call"
 # One layer may be unlike the rest.
@@ -43,19 +42,19 @@ class FusedModule(Fused):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self.module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
+            return _compat.uncompiled_call(self.module())(*args, **kwargs)
         # DataParallel's replicas share their original's attributes, so ask which module is calling.
         module: Any = sys._getframe(1).f_locals.get("self")
-        if getattr(module, _CALL, None) is not self:
+        if getattr(module, _compat.COMPILED_CALL, None) is not self:
             module = self.module()
         if self.is_idle or THREAD.is_quiet:
-            return module._call_impl(*args, **kwargs)
+            return _compat.uncompiled_call(module)(*args, **kwargs)
         if self.to_skip > 0 and (failure := self.policy.last_failure):
             self.to_skip -= 1
             self.tally.calls += 1
             self.tally.note(*failure.reason)
-            return module._call_impl(*args, **kwargs)
-        return self.call(module, module._call_impl, args, kwargs)
+            return _compat.uncompiled_call(module)(*args, **kwargs)
+        return self.call(module, _compat.uncompiled_call(module), args, kwargs)
 
     def is_too_soon(self, root: Root) -> bool:
         if (first := self._first_shapes) is None:
@@ -79,7 +78,7 @@ class FusedModule(Fused):
         return Reason("the layers before it cannot be replayed, for this line", str(places.pop()))
 
     def leave_to_parts(self, owner: Module, may_pay: bool) -> None:
-        self.is_idle = not (may_pay or owner._modules)
+        self.is_idle = not (may_pay or _compat.submodules(owner))
         _install_in_parts(owner, self.name, self.options)  # Some may be new.
 
     def __reduce__(self) -> Any:
@@ -105,12 +104,12 @@ class _OwnCall(Transparent):
 
 
 def fused_of(module: Module) -> FusedModule | None:
-    call = vars(module).get(_CALL)
+    call = vars(module).get(_compat.COMPILED_CALL)
     return call if isinstance(call, FusedModule) else None
 
 
 def install(model: Module, options: Mapping[str, Any]) -> None:
-    if vars(model).get(_CALL) is not None and not fused_of(model):
+    if vars(model).get(_compat.COMPILED_CALL) is not None and not fused_of(model):
         raise ValueError(f"this {type(model).__name__} has been compiled with Module.compile()")
     uninstall(model)
     _install(model, type(model).__name__, options, is_root=True)
@@ -120,7 +119,7 @@ def install(model: Module, options: Mapping[str, Any]) -> None:
 def uninstall(model: Module) -> None:
     for module in model.modules():
         if fused_of(module):
-            del vars(module)[_CALL]
+            del vars(module)[_compat.COMPILED_CALL]
         if isinstance(vars(module).get(_COMPILED_CALL_GETTER), _OwnCall):
             del vars(module)[_COMPILED_CALL_GETTER]
 
@@ -128,14 +127,14 @@ def uninstall(model: Module) -> None:
 def _uninstall_unused(model: Module) -> None:
     for module in model.modules():
         if (fused := fused_of(module)) and not (fused.is_root or fused.tally.calls):
-            del vars(module)[_CALL]
+            del vars(module)[_compat.COMPILED_CALL]
 
 
 def _install_in_parts(model: Module, name: str, options: Mapping[str, Any]) -> None:
     stacks: dict[tuple[str, type], list[Policy]] = defaultdict(list)
     for path, module in model.named_modules():
-        is_one_op = not module._modules and type(module).__module__.startswith("torch.")
-        if path and not is_one_op and vars(module).get(_CALL) is None:
+        is_one_op = not _compat.submodules(module) and type(module).__module__.startswith("torch.")
+        if path and not is_one_op and vars(module).get(_compat.COMPILED_CALL) is None:
             # The layers of a stack are reported together.
             shared_path = re.sub(r"\.\d+\b", ".*", f".{path}")
             fused = _install(module, name + shared_path, options, is_root=False)
@@ -145,7 +144,7 @@ def _install_in_parts(model: Module, name: str, options: Mapping[str, Any]) -> N
 
 
 def _install(module: Module, name: str, options: Mapping[str, Any], is_root: bool) -> FusedModule:
-    fused = vars(module)[_CALL] = FusedModule(module, name, options, is_root)
+    fused = vars(module)[_compat.COMPILED_CALL] = FusedModule(module, name, options, is_root)
     if hasattr(type(module), _COMPILED_CALL_GETTER):
         vars(module)[_COMPILED_CALL_GETTER] = _OwnCall(module)
     return fused

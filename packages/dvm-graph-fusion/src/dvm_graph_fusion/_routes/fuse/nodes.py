@@ -25,6 +25,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from ... import _compat
 from ..._frontend import effects
 from ..._frontend.rules import RULES
 from ..._frontend.rules.resizing import LINEAR
@@ -90,7 +91,7 @@ def is_random(node: Node) -> bool:
         return True
     if not effects.is_random(node.target):
         return False
-    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = [argument.name for argument in _compat.schema_of(node.target).arguments]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     return "dropout_p" not in names or bool(given.get("dropout_p"))  # Attention, mostly.
 

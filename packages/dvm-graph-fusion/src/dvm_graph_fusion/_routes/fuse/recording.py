@@ -3,17 +3,16 @@
 import contextlib
 from typing import Any
 
-import torch
-
+from ... import _compat
 from ..._frontend.effects import op_name
 from ..._frontend.rules import RULES, Role
 from ..._options import Options
 from . import nodes
 from .policy import Signature
 from .record.guards import Loaded
-from .record.numbers import Key
-from .record.recorder import Recorded, Root
-from .replay.replay import Miss, OtherBranch, Replay
+from .record.varying import Key
+from .record.watching import Recorded, Root
+from .replay.runner import Miss, OtherBranch, Replay
 
 # A replay's guards cost about as much as two eager ops.
 FEWEST_FUSIBLE, FEWEST_OPS = 2, 5
@@ -53,9 +52,9 @@ class Recording:
             if numbers is None:
                 raise OtherBranch("arithmetic on a number went otherwise")
             values += numbers
-        if not torch._C._len_torch_function_stack():
+        if not _compat.FUNCTION_MODES.size():
             return self.template.build(others, self._replay(values))
-        with torch._C.DisableTorchFunction():  # The recorded ops name their devices.
+        with _compat.without_torch_functions():  # The recorded ops name their devices.
             return self.template.build(others, self._replay(values))
 
     def prepare(self, root: Root) -> None:

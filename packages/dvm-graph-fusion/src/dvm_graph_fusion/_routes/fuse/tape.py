@@ -73,7 +73,9 @@ class Tape:
             raise UnreplayableError(f"it runs over {MAX_NODES:,} ops")
         if op is aten.lift_fresh.default:
             return (), {}
-        has_offset = op._opname.startswith("as_strided") and len(args) > 3 and args[3] is not None
+        has_offset = (
+            _compat.base_name(op).startswith("as_strided") and len(args) > 3 and args[3] is not None
+        )
         if has_offset and nodes.root_of(self.node(args[0])).op == "placeholder":
             raise UnreplayableError("it calls as_strided on an input, whose offset has no guard")
         return self._operand(args), {name: self._operand(value) for name, value in kwargs.items()}
@@ -177,8 +179,8 @@ class Tape:
 
     def _add_view_in_place(self, op: Any, operands: tuple[Any, Any], tensor: torch.Tensor) -> None:
         """``matmul`` squeezes its own result so."""
-        source, name = operands[0][0], op._opname.removesuffix("_")
-        view = getattr(getattr(aten, name, None), op._overloadname, None)
+        source, name = operands[0][0], _compat.base_name(op).removesuffix("_")
+        view = getattr(getattr(aten, name, None), _compat.overload_name(op), None)
         is_input = nodes.root_of(source).op == "placeholder"
         if not effects.may_give_view(view) or name == "detach" or is_input:
             raise UnreplayableError(f"{op} changes a tensor's layout in place")
@@ -203,7 +205,7 @@ class Tape:
 
 
 def _check(op: Any, args: Any, kwargs: Any) -> None:
-    if not isinstance(op, torch._ops.OpOverload) or op._opname in _IMPURE:
+    if not isinstance(op, _compat.OpOverload) or _compat.base_name(op) in _IMPURE:
         raise UnreplayableError(f"{op} is not known to be pure")
     if op.namespace != "aten" and str(op) not in RULES:
         raise UnreplayableError(f"{op} is not known to be pure")
@@ -211,4 +213,4 @@ def _check(op: Any, args: Any, kwargs: Any) -> None:
         if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]):
             raise UnreplayableError(f"it indexes with a mask, so {_SHAPED_BY_VALUES}")
     elif torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
-        raise UnreplayableError(f"it calls {op._opname}, and {_SHAPED_BY_VALUES}")
+        raise UnreplayableError(f"it calls {_compat.base_name(op)}, and {_SHAPED_BY_VALUES}")

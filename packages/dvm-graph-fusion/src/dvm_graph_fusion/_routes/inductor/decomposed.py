@@ -7,19 +7,16 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
-from torch.utils._pytree import tree_map, tree_map_only
 
 from ... import _compat
+from ..._compat import tree_map, tree_map_only
 from ..._frontend.description import Description
 from ..._frontend.lowering import Lowering
 from ..._frontend.rules import RULES
 from ..._frontend.rules.operands import RefusedError
 from ..._ir.errors import DeclinedError
-from ..._shared.patching import require
 from ..safeguards import MustRunEagerlyError
 from ..thread_patch import in_this_thread
-
-HOOK = "torch.fx.experimental.proxy_tensor", "maybe_handle_decomp"
 
 
 @contextlib.contextmanager
@@ -41,8 +38,7 @@ def checked_decompositions() -> Iterator[None]:
             _check(op, *tree_map(_as_in_example, (args, kwargs, result)))
         return result
 
-    module, name = HOOK
-    with in_this_thread(require(module), name, decompose):
+    with in_this_thread(*_compat.DECOMPOSE.place(), decompose):
         yield
 
 

@@ -12,15 +12,13 @@ from ..._frontend.effects import output_views
 from ..._frontend.rewrite import fuse_graph
 from ..._options import Options
 from ..._runtime.region import region_for
-from ..._shared.patching import require, wrapped
+from ..._shared.patching import wrapped
 from ..._targets import target_for
 from ..._targets.extension import native
 from .. import safeguards
 from ..thread_patch import in_this_thread
 from . import decomposed
 from .region_op import add_op_call, define_ops
-
-_POST_GRAD = "torch._inductor.fx_passes.post_grad"
 
 
 def fuse_post_grad(graph: Graph, options: Options) -> None:
@@ -59,7 +57,7 @@ def _compile_safely(
         return compile_graph()
     with (
         decomposed.checked_decompositions(),
-        in_this_thread(require(_POST_GRAD), "remove_noop_ops", _keeping_copies_of_inputs),
+        in_this_thread(*_compat.REMOVE_NOOPS.place(), _keeping_copies_of_inputs),
     ):
         return safeguards.compile_safely(compile_graph, module, inputs)
 
@@ -74,10 +72,8 @@ def install(patches: ExitStack, options: Callable[[], Options]) -> None:
 
     native()
     safeguards.check_hooks()
-    require(_POST_GRAD, "remove_noop_ops")
-    require(*decomposed.HOOK)
+    _compat.REMOVE_NOOPS.get()
+    _compat.DECOMPOSE.get()
     define_ops()
-    compile_fx = require("torch._inductor.compile_fx")
-    require("torch._inductor.compile_fx", "_compile_fx_main")
-    patches.enter_context(wrapped(compile_fx, "_compile_fx_main", _compile_safely))
+    patches.enter_context(wrapped(*_compat.COMPILE_FLAT_GRAPH.place(), _compile_safely))
     patches.enter_context(inductor_settings(settings))

@@ -9,12 +9,11 @@ import torch
 
 from ... import _compat
 from ..._ledger import LEDGER
-from ..._shared.patching import require
 from .. import overlap
-from . import hooks
-from .numbers import current_numbers
-from .saved import tracked_results
-from .writes import MustRunEagerlyError, checked_writes
+from ..thread_patch import in_this_thread
+from .lost_writes import MustRunEagerlyError, checked_writes
+from .stale_numbers import current_numbers
+from .version_checks import tracked_results
 from .zeros import guard_signs_of_zeros
 
 
@@ -40,7 +39,7 @@ def _compile(
     tag = f"{torch.compiler.config.cache_key_tag}{_shared_storages(example)}"
     with (
         # A backward that may overwrite its saved tensors refuses ``retain_graph=True``.
-        require("torch._functorch.config").patch(donated_buffer=False),
+        _compat.AOT_CONFIG.get().patch(donated_buffer=False),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         current_numbers(),
         tracked_results(),
@@ -83,8 +82,8 @@ def _eagerly(module: torch.nn.Module, reason: str) -> Callable[..., Any]:
 
 def check_hooks() -> None:
     """Raises ``MissingHookError`` now, and not in the middle of a compile."""
-    for hook in hooks.ALL:
-        hook.check()
+    for hook in _compat.AOT_HOOKS:
+        hook.get()
 
 
 def _shared_storages(inputs: Sequence[Any]) -> str:
@@ -106,5 +105,5 @@ def _runtime_metadata() -> Iterator[list[Any]]:
         found.append(runtime_metadata)
         return post_compile(*args, runtime_metadata=runtime_metadata)
 
-    with hooks.FINISH_GRAPH.around(note):
+    with in_this_thread(*_compat.FINISH_GRAPH.place(), note):
         yield found

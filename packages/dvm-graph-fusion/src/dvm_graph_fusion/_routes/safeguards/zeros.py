@@ -6,9 +6,6 @@ from typing import Any
 
 from ... import _compat
 from ..._ledger import LEDGER
-from ..._shared.patching import require
-
-_SOURCES = "torch._dynamo.source"
 
 
 def guard_signs_of_zeros() -> None:
@@ -27,7 +24,7 @@ def _zeros(source: Any, value: Any) -> Iterator[Any]:
         yield source
     elif type(value) in (tuple, list):
         for index, item in enumerate(value):
-            yield from _zeros(require(_SOURCES, "GetItemSource")(source, index), item)
+            yield from _zeros(_compat.item_source(source, index), item)
 
 
 def _check_symbol(source: Any, read: Callable[[Any], Any]) -> None:
@@ -36,10 +33,9 @@ def _check_symbol(source: Any, read: Callable[[Any], Any]) -> None:
         return
     if math.copysign(1, value) < 0:
         LEDGER.declined("graph", "ran eagerly: tracing took -0.0 for 0.0")
-        raise require("torch._dynamo.exc", "SkipFrame")("tracing took -0.0 for 0.0")
+        raise _compat.frame_skip("tracing took -0.0 for 0.0")
     _guard_sign(source)
 
 
 def _guard_sign(source: Any) -> None:
-    method = require(_SOURCES, "AttrSource")(source, "hex")
-    _compat.guard_equality(require(_SOURCES, "CallFunctionNoArgsSource")(method))
+    _compat.guard_equality(_compat.method_result_source(source, "hex"))

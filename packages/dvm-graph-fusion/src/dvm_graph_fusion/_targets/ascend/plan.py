@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ... import _compat
 from ..._ir.dtypes import INT64
 from ..._ir.errors import DeclinedError
 from ..._ir.program import Output, Program
@@ -94,7 +95,7 @@ class Plan:
         if self.order is not None:
             stored = stored.permute([self.order.index(dim) for dim in range(len(self.order))])
         if stored.shape == shape and stored.stride() == strides:
-            return stored.detach() if stored._is_view() else stored
+            return stored.detach() if _compat.is_view(stored) else stored
         stored = stored.reshape(shape)
         if support.same_layout(shape, stored.stride(), strides):
             # Autograd refuses to let a caller modify what it knows to be a view.

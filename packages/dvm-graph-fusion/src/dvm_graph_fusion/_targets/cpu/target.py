@@ -9,7 +9,7 @@ from ..._compiler.plan import Plan
 from ..._ir.dtypes import FLOAT32, INT64
 from ..._ir.program import Output, Program, Value
 from ..._ir.sizes import argument, contiguous_strides
-from ..machine import MachineRunner, NativeStack
+from ..launching import MachineRunner, NativeStack
 from ..target import EagerKernels, Runner, Target
 from . import onednn
 from .builds import cpu_builds

@@ -1,6 +1,6 @@
 """Finds the small kernels of a plan that can share one launch."""
 
-from ..._compiler.ordering import waves
+from ..._compiler.launch_order import waves
 from ..._compiler.plan import Launch, Plan
 from .builds import FEW_ELEMENTS
 from .tiling import BLOCK, SMALL_WORK

@@ -12,10 +12,10 @@ from ..._compiler.plan import Plan
 from ..._ir.errors import DeclinedError
 from ..._ir.program import Program
 from ..._lazy import cached_property
-from ..machine import MachineRunner, NativeStack
+from ..launching import MachineRunner, NativeStack
 from ..target import EagerKernels, Runner, Target
 from . import builds
-from .machines import CudaMachines
+from .loaded import CudaMachines
 from .stacking import stacks
 from .tiling import LARGEST_BLOCK, SMALL_WORK
 

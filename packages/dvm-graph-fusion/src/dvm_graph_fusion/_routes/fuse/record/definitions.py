@@ -11,8 +11,8 @@ import torch
 
 from ..errors import UnreplayableError
 from . import purity
-from .bytecode import attributes_of_free
 from .guards import ABSENT, Path, Read, Source, Test
+from .line_names import attributes_of_free
 from .objects import FIELDS, Objects, Spelled
 
 _CACHED_FUNCTION = type(functools.cache(len))

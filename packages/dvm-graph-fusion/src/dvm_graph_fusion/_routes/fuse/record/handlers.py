@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
-from .bytecode import MAX_CODES, instructions
+from .line_names import MAX_CODES, instructions
 
 # No op raises these for some values and not for others.
 _UNRELATED = {"TypeError", "KeyError", "AttributeError", "ImportError", "StopIteration"}

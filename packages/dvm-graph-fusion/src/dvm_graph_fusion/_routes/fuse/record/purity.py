@@ -26,23 +26,6 @@ _BUILTINS = """
 abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hash hex isinstance
 issubclass iter len max min next oct ord pow repr round setattr sorted sum vars __build_class__
 """.split()  # noqa: SIM905
-# Each is a function of its arguments, or of the settings that every recording guards; or it changes
-# such a setting, which is seen if it is not put back.
-_TORCH_FUNCTIONS = """
-is_grad_enabled _set_grad_enabled is_inference_mode_enabled get_default_dtype _get_default_device
-_is_any_autocast_enabled _is_autocast_available
-_has_torch_function _has_torch_function_unary _has_torch_function_variadic _get_tracing_state
-_is_tracing _are_functorch_transforms_active is_anomaly_enabled _log_api_usage_once _infer_size
-_get_privateuse1_backend_name _cuda_isCurrentStreamCapturing _cuda_getDeviceCount _cuda_getDevice
-_get_dispatch_mode _disabled_torch_function_impl _disabled_torch_dispatch_impl _is_key_in_tls
-""".split()  # noqa: SIM905
-# The same, for the settings that only some recordings guard.
-_RARE_SETTING_FUNCTIONS = """
-is_autocast_enabled get_autocast_dtype is_autocast_cpu_enabled get_autocast_cpu_dtype
-get_autocast_gpu_dtype is_autocast_cache_enabled
-_get_sdp_priority_order _set_sdp_priority_order _set_sdp_use_cudnn _set_sdp_use_flash
-_set_sdp_use_math _set_sdp_use_mem_efficient _set_sdp_use_overrideable
-""".split()  # noqa: SIM905
 # They make a tensor round the dispatcher, or tell of its memory.
 _IMPURE_OPERATIONS = ("from_numpy", "frombuffer", "from_file", "asarray")
 
@@ -105,7 +88,7 @@ _HEAP_TYPE = 1 << 9
 @functools.cache
 def _pure_functions() -> set[int]:
     found = [getattr(builtins, name) for name in _BUILTINS]
-    found += [getattr(torch._C, name, None) for name in _TORCH_FUNCTIONS + _RARE_SETTING_FUNCTIONS]
+    found += map(_compat.native_function, _compat.PURE_FUNCTIONS + _compat.RARE_SETTING_FUNCTIONS)
     for module in (math, operator, itertools, *_compat.operation_namespaces()):
         found += [getattr(module, name) for name in dir(module) if name not in _IMPURE_OPERATIONS]
     found += [value for value in vars(torch).values() if _is_operation(value)]
@@ -130,7 +113,7 @@ def is_pure_function(function: Any) -> bool:
 
 def uses_rare_setting(function: Any) -> bool:
     """For a pure function."""
-    return function.__name__ in _RARE_SETTING_FUNCTIONS
+    return function.__name__ in _compat.RARE_SETTING_FUNCTIONS
 
 
 def is_native_function(value: Any) -> bool:
@@ -143,7 +126,7 @@ def setting_behind(function: Any) -> Callable[[], Any] | None:
     if name in ("_abc_instancecheck", "_abc_subclasscheck"):
         return abc.get_cache_token
     is_getter = name.startswith("_get_") and name.endswith(_SETTING_ENDINGS)
-    if (is_getter or name == "get_num_threads") and function is getattr(torch._C, name, None):
+    if (is_getter or name == "get_num_threads") and function is _compat.native_function(name):
         return function
     return None
 

@@ -15,9 +15,9 @@ import torch
 from ...._targets import TARGETS
 from ..errors import UnreplayableError
 from . import purity
-from .bytecode import Chain, Line
 from .definitions import Definitions
 from .guards import Path, Read, Source, Test
+from .line_names import Chain, Line
 from .objects import MODULE_HOOKS
 
 

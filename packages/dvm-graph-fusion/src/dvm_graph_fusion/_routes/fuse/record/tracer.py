@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from .... import _compat
 from ..errors import UnreplayableError
-from .bytecode import Line, lines_of
-from .modes import Modes
-from .numbers import VaryingNumbers
+from .line_names import Line, lines_of
+from .mode_stacks import Modes
 from .session import OUR_FOLDER, TORCH_FOLDER, Session, is_users
 from .state import State, is_module_init
+from .varying import VaryingNumbers
 
 Trace = Callable[[FrameType, str, Any], Any]
 
@@ -32,14 +33,11 @@ _TAGGING_WRAPPERS = ("patched_init", "patched_setstate")
 def _trusted() -> set[CodeType]:
     """Functions of their arguments and of guarded settings, though their code does not show it."""
     functions: list[Any] = [torch.autocast.__init__, torch.autocast.__enter__]
-    functions += [torch.autocast.__exit__, type(torch._VF).__getattr__]
+    functions += [torch.autocast.__exit__, torch.overrides.handle_torch_function]
     functions += [torch.cuda.is_available, torch.cuda.is_bf16_supported, torch.cuda.current_device]
     functions += [torch.cuda.get_device_capability, torch.cuda.is_current_stream_capturing]
     functions += [torch.get_default_device, torch.Tensor.__hash__, enum.Enum.__hash__]
-    functions += [
-        torch._functorch.utils.unwrap_dead_wrappers,
-        torch.overrides.handle_torch_function,
-    ]
+    functions += _compat.forwarding_functions()
     return {one.__code__ for one in [*functions, inspect.signature] if inspect.isfunction(one)}
 
 
@@ -146,7 +144,7 @@ class Tracer:
 
     def _before_line(self, line: Line, frame: FrameType) -> None:
         try:
-            with torch._C.DisableTorchFunction():
+            with _compat.without_torch_functions():
                 self.state.before_line(line, frame)
         except Exception as error:
             self.session.refuse(error)

@@ -124,7 +124,7 @@ class _Forward:
                 near[number] = torch.scalar_tensor(near[number], dtype=torch.float64, device="cpu")
                 args = (args[0], near[number])
 
-        torch._C._set_grad_enabled(is_differentiable)
+        _compat.set_grad_enabled(is_differentiable)
         try:
             values[node] = result = nodes.under_autograd(node)(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:

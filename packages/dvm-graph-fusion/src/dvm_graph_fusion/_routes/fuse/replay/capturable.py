@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from .... import _compat
 from ...._frontend import effects
 from ...._frontend.description import Description, describe
 from ...._frontend.rules import RULES, Role
 from ...._ir.program import INDEXED, VIEWS, Program
 from ...._runtime.region import region_for
 from ...._targets import target_for
-from ...codegen import call_region
+from ...graph_function import call_region
 from .. import nodes
 
 # Round figures for a recent GPU and its host, in seconds, bytes and operations.
@@ -115,9 +116,9 @@ def never_waits(node: Node) -> bool:
         return False
     if op is call_region or op is nodes.draw or str(op) in RULES:
         return True
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, _compat.OpOverload):
         return False
-    return op._opname in _NEVER_WAITING or torch.Tag.pointwise in op.tags
+    return _compat.base_name(op) in _NEVER_WAITING or torch.Tag.pointwise in op.tags
 
 
 def _has_no_overlaps(value: Description) -> bool:

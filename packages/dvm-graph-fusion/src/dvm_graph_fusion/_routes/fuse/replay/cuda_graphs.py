@@ -179,7 +179,7 @@ class _Copier:
             if len(chosen := group(targets)) == 1:  # The other kernel gives a tensor few blocks.
                 chosen[0].copy_(group(sources)[0])
             else:
-                torch._foreach_copy_(list(chosen), list(group(sources)))
+                _compat.copy_each(list(chosen), list(group(sources)))
 
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:

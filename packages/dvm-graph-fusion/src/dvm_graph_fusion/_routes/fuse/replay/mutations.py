@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from .... import _compat
 from ...._frontend import effects
 from ...._frontend.description import Description
 from ...._frontend.rules import RULES, Role
@@ -156,7 +157,7 @@ def _convert(aliases: list[Node], writes: list[Node]) -> None:
             target = functional_form(node)
             if target is nodes.draw:
                 node.args = (op, *node.meta["val"][:4], *node.args[1:])
-            elif op._opname in _OWN_DERIVATIVE:
+            elif _compat.base_name(op) in _OWN_DERIVATIVE:
                 node.meta["in_place"] = op
             node.target = target
             del node.meta["same"]
@@ -172,9 +173,9 @@ def functional_form(node: Node) -> Any:
     if node.meta.get("same") is not node.args[0] or not result.is_dense or result.is_empty:
         return None
     operands = [operand.meta["val"] for operand in node.all_input_nodes[1:]]
-    if op._opname in _DRAWS:
+    if _compat.base_name(op) in _DRAWS:
         return None if operands or node.kwargs else nodes.draw
-    name = op._opname.removesuffix("_")
+    name = _compat.base_name(op).removesuffix("_")
     functional = _out_of_place(op)
     if functional is None or name in ("copy", "fill"):
         return functional
@@ -192,11 +193,14 @@ def functional_form(node: Node) -> Any:
 
 @functools.cache
 def _out_of_place(op: Any) -> Any:
-    name = op._opname.removesuffix("_")
-    functional = getattr(getattr(aten, name, None), op._overloadname, None)
-    if name == op._opname or functional is None or effects.is_random(functional):
+    name = _compat.base_name(op).removesuffix("_")
+    functional = getattr(getattr(aten, name, None), _compat.overload_name(op), None)
+    if name == _compat.base_name(op) or functional is None or effects.is_random(functional):
         return None
-    kinds = [[str(argument.type) for argument in one._schema.arguments] for one in (op, functional)]
+    kinds = [
+        [str(argument.type) for argument in _compat.schema_of(one).arguments]
+        for one in (op, functional)
+    ]
     if kinds[0] != kinds[1]:  # `pow.Scalar` takes the number first.
         functional = aten.pow.Tensor_Scalar if op is aten.pow_.Scalar else None
     if functional is None or effects.writes(functional) or name.startswith("logical_not"):

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .... import _compat
 from ...._frontend.pooling_offsets import as_recorded
 from ..nodes import under_autograd
 from .generators import Generators
@@ -54,7 +55,7 @@ def by_autograd(
             values[node] = value.view_as(value) if node in segment.differentiable else value
         for node in segment.nodes:
             if "commit" not in node.meta:
-                torch._C._set_grad_enabled(node in segment.differentiable)
+                _compat.set_grad_enabled(node in segment.differentiable)
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 value = under_autograd(node)(*args, **kwargs)
                 if node in saved:

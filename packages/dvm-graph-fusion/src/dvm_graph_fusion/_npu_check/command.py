@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import _report
+from .._compat import enable_python_dispatcher
 from .._frontend.rewrite import fuse_graph
 from .._ir.dtypes import dtype_named
 from .._ir.errors import DeclinedError
 from .._options import Options
 from .._routes.backend import backend
-from .._routes.codegen import add_region_call, generate
+from .._routes.graph_function import add_region_call, generate
 from .._runtime.region import Region
 from .._targets.ascend import toolkit
 from .._targets.ascend.runner import AscendRunner

@@ -1,18 +1,15 @@
 """``mode="reduce-overhead"``: replays compiled graphs through PyTorch's CUDA graph trees."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ... import _compat
 from ..._frontend.description import Description, describe
 from ..._frontend.effects import op_name, written_operands
-from ..._shared.patching import require
 from ..._targets import target_for
-
-_TREES = "torch._inductor.cudagraph_trees"
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Capture:
     def wrap(self, run: Callable[[list[Any]], Any], inputs: list[Any]) -> Callable[..., Any]:
         if not self.is_possible:
             return self._tell_trees_then(run)
-        return require(_TREES, "cudagraphify_impl")(
+        return _compat.CAPTURE_IN_TREE.get()(
             lambda args: list(run(args)),
             inputs,
             self.static_inputs,
@@ -45,7 +42,7 @@ class Capture:
         """The trees keep a forward's memory until they hear that its backward has started."""
 
         def run_backward(args: list[Any]) -> Any:
-            manager = require(_TREES, "get_manager")(self.device_index, create_if_none_exists=False)
+            manager = _compat.TREE_MANAGER.get()(self.device_index, create_if_none_exists=False)
             if manager is not None:
                 manager.set_to_running_backward()
             return run(args)
@@ -62,7 +59,7 @@ def prepare(
     gpus = [device for device in devices if target_for(device).has_cuda_graphs]
     if not gpus:
         return None, []
-    find_blocker = require("torch._inductor.utils", "get_first_incompatible_cudagraph_node")
+    find_blocker = _compat.FIRST_UNCAPTURABLE.get()
     obstacles = []
     if len(devices) > 1:
         obstacles.append(("CUDA graph", "the graph has tensors on several devices"))
@@ -75,20 +72,15 @@ def prepare(
     if role == "backward":
         static = [number for number, node in enumerate(inputs) if "tangents" not in node.name]
     else:
-        static = require("torch._guards", "TracingContext").get().fw_metadata.static_input_indices
+        static = _compat.static_input_indices()
     targets = {target for node in module.graph.nodes for target in written_operands(node)}
     capture = Capture(
         role,
         gpus[0].index,
         tuple(static),
         tuple(number for number, node in enumerate(inputs) if node in targets),
-        require("torch._inductor.cudagraph_utils", "get_placeholder_info")(module.graph),
+        _compat.PLACEHOLDER_INFO.get()(module.graph),
         len(module.graph.output_node().args[0]),  # type: ignore[arg-type]
         is_possible=not obstacles,
     )
     return capture, obstacles
-
-
-def reset() -> None:
-    if _TREES in sys.modules:
-        require(_TREES, "reset_cudagraph_trees")()

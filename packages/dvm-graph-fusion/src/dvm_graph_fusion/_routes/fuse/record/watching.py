@@ -10,16 +10,16 @@ from torch.fx import Graph, Node
 from .... import _compat
 from ..errors import Reason, UnreplayableError
 from ..tape import CUSTOM_FUNCTION, Tape
-from .calls import CallWatcher
+from .dispatch_mode import OpWatcher
+from .function_mode import CallWatcher
 from .guards import Guards, Path, Source, addresses_in, is_argument, path_text
-from .modes import Modes
-from .numbers import Arithmetic, Key, VaryingNumbers
-from .ops import OpWatcher
+from .mode_stacks import Modes
 from .results import Template
 from .session import Session
 from .settings import common_settings
 from .state import State
 from .tracer import Tracer
+from .varying import Arithmetic, Key, VaryingNumbers
 
 Root = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """The callable and its arguments. Every path starts here."""
@@ -49,7 +49,7 @@ class Recorder:
     def begin(self) -> bool:
         """Whether it is worth watching the call."""
         try:
-            with torch._C.DisableTorchFunction():
+            with _compat.without_torch_functions():
                 self.numbers = VaryingNumbers(*self.root, self.changing)
                 self.state.begin(self.numbers.varying)
             for name, getter in common_settings():
@@ -83,7 +83,7 @@ class Recorder:
     def finish(self, result: Any) -> Recorded | Reason:
         try:
             if self.session.refusal is None:
-                with torch._C.DisableTorchFunction():
+                with _compat.without_torch_functions():
                     return self._recorded(result)
         except Exception as error:
             self.session.refuse(error)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from .... import _compat
 from .. import nodes
 from ..errors import UnreplayableError
@@ -25,7 +23,7 @@ class OpWatcher(_compat.DispatchMode):
         if not session.is_watching:
             return _compat.run_whole(op, args, kwargs)
         try:
-            with torch._C.DisableTorchFunction():
+            with _compat.without_torch_functions():
                 if _compat.arrives_whole(op, args):  # as under inference_mode
                     return _compat.run_parts(op, self, args, kwargs)
                 return self._record(op, args, kwargs)

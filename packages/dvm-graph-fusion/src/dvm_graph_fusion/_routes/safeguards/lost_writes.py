@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import _compat
+from ..._compat import OpOverload, tree_leaves, tree_map
 from ..._frontend import effects
 from ..._frontend.description import Description
-from . import hooks
+from ..thread_patch import in_this_thread
 
 # An attribute of a traced view that was taken from a tensor with repeated elements.
 _FROM_REPEATS = "_dvm_from_repeats"
@@ -32,7 +31,7 @@ class MustRunEagerlyError(Exception):
 
 def checked_writes() -> contextlib.AbstractContextManager[None]:
     """Raises ``MustRunEagerlyError`` from the tracer."""
-    return hooks.FUNCTIONALIZE.around(_dispatch)
+    return in_this_thread(*_compat.FUNCTIONALIZE.place(), _dispatch)
 
 
 def _dispatch(
@@ -127,7 +126,7 @@ def _may_narrow(op: OpOverload, targets: list[torch.Tensor], operands: list[Any]
 def _refuses_dtypes(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
     with _compat.without_tensor_modes():
         args, kwargs = tree_map(_for_promotion, (args, kwargs))
-        for argument in op._schema.arguments:
+        for argument in _compat.schema_of(op).arguments:
             if argument.is_out:
                 for result in tree_leaves(kwargs[argument.name]):
                     result.resize_(0)

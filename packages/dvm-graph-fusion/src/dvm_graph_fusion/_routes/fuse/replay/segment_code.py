@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .... import _report
+from .... import _compat, _report
 from ...._frontend.rewrite import fuse_graph
 from ...._options import Options
-from ...codegen import add_region_call, generate
+from ...graph_function import add_region_call, generate
 from .. import nodes
 from .cuda_graphs import maybe_captured
 from .segments import Segment
@@ -35,7 +35,7 @@ def plain_code(segment: Segment, spoiled: Collection[Node] = ()) -> Run:
     for node in segment.nodes:
         if node.meta["grad_mode"] != grad_mode:
             grad_mode = node.meta["grad_mode"]
-            nodes.add_node(graph, torch._C._set_grad_enabled, (grad_mode,))
+            nodes.add_node(graph, _compat.set_grad_enabled, (grad_mode,))
         if node.target is nodes.BATCH_NORM_TRAINING:  # Autograd saves statistics that will change.
             statistics: Any = node.args[3:5]
             data = {n: nodes.add_node(graph, nodes.data_of, (copies[n],)) for n in statistics}

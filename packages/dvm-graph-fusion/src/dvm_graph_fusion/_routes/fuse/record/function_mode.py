@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from .... import _compat
 from ...._frontend.rules import RULES
 from .. import nodes
 from ..errors import UnreplayableError
 from ..tape import Tape
-from .numbers import VaryingNumbers
 from .session import Session
 from .state import State
+from .varying import VaryingNumbers
 
 # The guards fix the answers to these.
 _LAYOUT_READERS = frozenset(
@@ -62,7 +63,7 @@ class CallWatcher(torch.overrides.TorchFunctionMode):
         if not self.session.is_watching:
             return None
         try:
-            with torch._C.DisableTorchFunction():
+            with _compat.without_torch_functions():
                 return function(*args)
         except Exception as error:
             self.session.refuse(error)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ...._frontend.description import Description
 from ..tape import Tape
-from .formulas import Formula, Site, Uses, uses_of
+from .number_uses import Formula, Site, Uses, uses_of
 from .session import TORCH_FOLDER
 
 Key = int | str

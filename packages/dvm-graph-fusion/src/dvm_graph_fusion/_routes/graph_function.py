@@ -85,7 +85,7 @@ class Source:
         }
         exec(code, named)
         run, run_by_name = names["run"], named["run"]
-        is_profiling = torch.autograd._profiler_enabled
+        is_profiling = _compat.is_profiling
         return lambda inputs: run_by_name(inputs) if is_profiling() else run(inputs)
 
 
@@ -180,7 +180,7 @@ class _Generator:
             function = self._constant("object", staggered_product)
         elif op_name(node) in _METHODS and isinstance(args[0], Node):
             function = f"{self._text(args.pop(0))}.{_METHODS[op_name(node)]}"
-        elif isinstance(target, torch._ops.OpOverload):
+        elif isinstance(target, _compat.OpOverload):
             function = self._constant("op", str(target))
         else:
             function = self._constant("object", target)

@@ -15,8 +15,8 @@ from ...._frontend.pooling_offsets import use_pooling_offsets
 from ...._options import Options
 from ..record.guards import picker
 from .backward import Joint
-from .code import fused_code
 from .saving import split
+from .segment_code import fused_code
 from .segments import Segment
 from .unfused import by_autograd
 
@@ -71,7 +71,7 @@ class Differentiable:
         for position in self.cut_off:
             if inputs[position].requires_grad:
                 inputs[position] = inputs[position].detach()
-        torch._C._set_grad_enabled(True)
+        _compat.set_grad_enabled(True)
         held = inputs.copy()
         for position in self.exposed:  # A later write would give the tensor itself another history.
             held[position] = torch.ops.aten._unsafe_view.default(
@@ -89,7 +89,7 @@ class Replayed(torch.autograd.Function):
         context.numbers = [(place, inputs[position]) for place, position in code.numbers]
         values, count = list(code.forward(list(inputs))), len(code.segment.outputs)
         # Autograd forbids writes to a view that a Function returns.
-        values[:count] = [x.detach() if x._is_view() else x for x in values[:count]]
+        values[:count] = [x.detach() if _compat.is_view(x) else x for x in values[:count]]
         context.save_for_backward(*code.saved([*inputs, *values]))
         context.mark_non_differentiable(*code.without_tangents(values))
         context.set_materialize_grads(False)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ..._shared.patching import require
-from . import hooks
+from ..thread_patch import in_this_thread
+from .hiding import hidden
 
 
 @contextlib.contextmanager
@@ -25,12 +25,12 @@ def current_numbers() -> Iterator[None]:
             save(*args, **kwargs)
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(hooks.FLOATS_TO_TENSORS.around(_sparing_keywords))
+        patches.enter_context(in_this_thread(*_compat.FLOATS_TO_TENSORS.place(), _sparing_keywords))
         if numbers:
             # An entry is saved when its backward graph is compiled, which must be while this holds.
-            settings = require("torch._functorch.config")
+            settings = _compat.AOT_CONFIG.get()
             patches.enter_context(settings.patch(force_non_lazy_backward_lowering=True))
-            patches.enter_context(hooks.SAVE_IN_CACHE.around(save_if_general))
+            patches.enter_context(in_this_thread(*_compat.SAVE_IN_CACHE.place(), save_if_general))
         yield
 
     for symbol, source in of_tensors.items():
@@ -43,5 +43,5 @@ def _sparing_keywords(
 ) -> None:
     """Before torch 2.16 the pass drops ``alpha`` from an op that it rewrites, so we hide those."""
     ops = torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor
-    with hooks.hidden([n for n in module.graph.nodes if n.target in ops and n.kwargs]):
+    with hidden([n for n in module.graph.nodes if n.target in ops and n.kwargs]):
         to_tensors(module, *args)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import _compat
 from ..._frontend.effects import copy_operands, is_view, op_name
-from . import hooks
+from ..thread_patch import in_this_thread
 
 # The kinds of result that the forward's caller gets as they are. The others are made again.
 _HANDED_OVER = ("non_alias", "unsafe_view_alias")
@@ -25,8 +25,9 @@ _COPIES = (
 
 def tracked_results() -> contextlib.AbstractContextManager[None]:
     """A result that is a view of a saved tensor must share its version counter."""
-    return hooks.MAKE_AUTOGRAD_FUNCTION.around(
-        functools.partial(_compat.with_other_forward, _detaching_views)
+    return in_this_thread(
+        *_compat.MAKE_AUTOGRAD_FUNCTION.place(),
+        functools.partial(_compat.with_other_forward, _detaching_views),
     )
 
 
@@ -50,7 +51,7 @@ def _detaching_views(forward: Callable[[list[Any]], Any], metadata: Any) -> Call
         detached: dict[int, torch.Tensor] = {}  # A result that is given twice stays one tensor.
         for position in positions:
             view = results[position]
-            if view._is_view():
+            if _compat.is_view(view):
                 results[position] = detached.setdefault(id(view), view.detach())
         return results
 

@@ -17,11 +17,11 @@ from .. import nodes
 from ..collector import collector_paused
 from ..errors import UnreplayableError, explain
 from ..record.guards import picker
+from .autograd_node import Differentiable
 from .backward import OpError, joint_graph
-from .code import Run, fused_code, plain_code, results_of
 from .deferred_writes import defer_writes
-from .function import Differentiable
 from .generators import Generators
+from .segment_code import Run, fused_code, plain_code, results_of
 from .segments import Cut, Segment
 
 
@@ -101,7 +101,7 @@ class Replay:
                 self.generators.restore(states)
             raise Miss(f"an op raised {type(error).__name__}") from None
         finally:
-            torch._C._set_grad_enabled(was_enabled)
+            _compat.set_grad_enabled(was_enabled)
         self._is_compiled = self._is_compiled or all(step.run for step in self.steps)
         return self.results(values)
 
@@ -109,7 +109,7 @@ class Replay:
         inputs = list(step.taken(values))
         for slot in step.dying:
             values[slot] = None
-        torch._C._set_grad_enabled(False)
+        _compat.set_grad_enabled(False)
         run = step.run
         if run is None:
             try:
@@ -161,4 +161,4 @@ class _Step:
 
 def _without_views(run: Run, inputs: list[Any]) -> list[torch.Tensor]:
     """A result may have taken a dead view's memory, and autograd restricts writes to views."""
-    return [x.detach() if x._is_view() else x for x in run(inputs)]
+    return [x.detach() if _compat.is_view(x) else x for x in run(inputs)]

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import statistics
 
 import torch
 import transformers
-from torch.utils.benchmark import Timer
+from timing import hardware, interleaved, seconds
 
 import inductor_freezing_patterns
 
@@ -36,22 +35,15 @@ def checked_runs():
     return runs
 
 
-def seconds(run):
-    timer = Timer("run()", globals={"run": run}, num_threads=torch.get_num_threads())
-    return timer.timeit(REPEATS).mean
-
-
 @torch.no_grad()
 def main():
     runs = checked_runs()
     # The first rounds make dvm's CUDA kernels hot, and the median leaves them out.
-    rounds = [{name: seconds(run) for name, run in runs.items()} for _ in range(ROUNDS)]
-    hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
-    for name in runs:
-        milliseconds = 1e3 * statistics.median(times[name] for times in rounds)
-        speed = statistics.median(times["eager"] / times[name] for times in rounds)
-        print(f"{name:22} {milliseconds:7.1f} ms  {speed:.2f} of eager's speed")
+    timers = {name: functools.partial(seconds, run, DEVICE, REPEATS) for name, run in runs.items()}
+    times = interleaved(timers, ROUNDS)
+    print(f"{hardware(DEVICE)}, transformers {transformers.__version__}")
+    for name, time in times.items():
+        print(f"{name:22} {time * 1e3:7.1f} ms  {times['eager'] / time:.2f} of eager's speed")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fusing import load, settle
-from harness import Row, attempt, check, interleaved, seconds, started
+from harness import Row, attempt, check, started
+from timing import interleaved, seconds
 
 import dvm_graph_fusion as dvm
 

@@ -11,7 +11,8 @@ import models
 import torch
 import torch.nn.functional as F
 from fusing import settle
-from harness import Row, attempt, check, interleaved, seconds, started, with_backend
+from harness import Row, attempt, check, started, with_backend
+from timing import interleaved, seconds
 from torch import Tensor
 
 import dvm_graph_fusion as dvm

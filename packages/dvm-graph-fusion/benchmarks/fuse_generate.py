@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,8 @@ from unittest import mock
 
 import torch
 from fusing import load, replays, settle
-from harness import Row, Worker, attempt, float_dtype, interleaved, seconds, started
+from harness import Row, Worker, attempt, float_dtype, started
+from timing import interleaved, seconds, timed
 
 import dvm_graph_fusion as dvm
 
@@ -101,13 +101,12 @@ class Bench:
         """There, the rest of each step has pushed what they read out of the processor's caches."""
         times, match = [], guards.match
 
-        def timed(root: Any) -> Any:
-            start = time.perf_counter()
-            loaded = match(root)
-            times.append(time.perf_counter() - start)
+        def timed_match(root: Any) -> Any:
+            loaded, elapsed = timed(match, root)
+            times.append(elapsed)
             return loaded
 
-        with mock.patch.object(guards, "match", timed):
+        with mock.patch.object(guards, "match", timed_match):
             self.generate(self.model, TOKENS, **self.options)
         return statistics.median(times)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from fusing import load, padding_mask, replays
-from harness import Row, check, seconds, started
+from harness import Row, check, started
+from timing import seconds
 
 import dvm_graph_fusion as dvm
 

@@ -1,17 +1,14 @@
-"""Timing, checking and worker processes for the benchmarks."""
+"""Checking, tables and worker processes for the benchmarks."""
 
 import contextlib
 import gc
 import importlib
 import itertools
 import os
-import platform
 import re
 import signal
-import statistics
 import subprocess
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -40,15 +37,6 @@ def attempt(name: str, function: Callable[..., Any], *args: Any) -> Any:
         FAILURES.append(name)
         print(f"FAILED: {name}\n{traceback.format_exc(limit=-2)}", file=sys.stderr, flush=True)
         return None
-
-
-def hardware(device: str) -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    processor = f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
-    if device == "cuda":
-        return f"{torch.cuda.get_device_name()} ({processor}), torch {torch.__version__}"
-    return f"{processor}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
 def float_dtype(device: str) -> torch.dtype:
@@ -88,23 +76,6 @@ def ratios(times: Mapping[str, float]) -> Row:
         return {}
     names = {"dvm": "speed vs Inductor", INTERPRETER: "interpreter vs Inductor"}
     return {name: times["inductor"] / times[key] for key, name in names.items() if key in times}
-
-
-def seconds(function: Callable[[], Any], device: str, repeats: int = 1) -> float:
-    """The mean time of a call, including the work that it queues on the device."""
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        function()
-    synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def interleaved(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Medians, with the contenders taking turns so that noise hits them alike."""
-    samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in timers}
 
 
 def release(device: str) -> None:

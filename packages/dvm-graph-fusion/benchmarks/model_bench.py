@@ -8,17 +8,8 @@ from typing import Any
 import models
 import torch
 from fusing import load, padding_mask, replays, settle
-from harness import (
-    INTERPRETER,
-    Row,
-    check,
-    distance,
-    interleaved,
-    peak_bytes,
-    release,
-    seconds,
-    with_backend,
-)
+from harness import INTERPRETER, Row, check, distance, peak_bytes, release, with_backend
+from timing import interleaved, seconds
 
 import dvm_graph_fusion as dvm
 

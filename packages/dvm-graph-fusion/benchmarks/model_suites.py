@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import INTERPRETER, Row, Worker, attempt, interleaved, ratios, started
+from harness import INTERPRETER, Row, Worker, attempt, ratios, started
 from model_bench import FIRST_CALLS
 from models import MODELS
+from timing import interleaved
 
 DECODE = "Llama decode"
 CASES = (

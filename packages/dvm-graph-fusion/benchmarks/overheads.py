@@ -4,19 +4,19 @@ import copy
 import functools
 import gc
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Row, Worker, check, heat, interleaved, seconds
+from harness import Row, Worker, check, heat
+from timing import interleaved, seconds, timed
 from torch._subclasses import FakeTensorMode
 
 import dvm_graph_fusion as dvm
 from dvm_graph_fusion._frontend.rewrite import fuse_graph
 from dvm_graph_fusion._options import Options
-from dvm_graph_fusion._routes.codegen import add_region_call
+from dvm_graph_fusion._routes.graph_function import add_region_call
 
 
 def ten_ops(shift: float) -> Callable[..., torch.Tensor]:
@@ -149,10 +149,10 @@ class Bench:
         def time_for(nodes: int) -> float:
             graph = chain(nodes)
             gc.collect()
-            start = time.perf_counter()
-            programs = fuse_graph(graph, Options(), add_region_call, donate=True).programs
-            assert len(programs) == nodes // 2
-            return time.perf_counter() - start
+            fusing = functools.partial(fuse_graph, graph, Options(), add_region_call, donate=True)
+            fused, elapsed = timed(fusing)
+            assert len(fused.programs) == nodes // 2
+            return elapsed
 
         return "fusing 60,000 nodes", time_for(60_000), "6,000 nodes", time_for(6_000), "s"
 

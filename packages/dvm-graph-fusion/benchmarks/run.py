@@ -20,7 +20,8 @@ import model_suites
 import overheads
 import single_kernels
 import torch
-from harness import FAILURES, Row, attempt, hardware, table
+from harness import FAILURES, Row, attempt, table
+from timing import hardware
 
 SUITES: dict[str, tuple[Any, Any]] = {
     "kernels": (single_kernels.run, kernel_cases.KERNELS),

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,20 +9,9 @@ from typing import Any
 
 import allocator
 import torch
-from harness import (
-    Row,
-    Worker,
-    attempt,
-    check,
-    contenders,
-    heat,
-    interleaved,
-    ratios,
-    release,
-    seconds,
-    with_backend,
-)
+from harness import Row, Worker, attempt, check, contenders, heat, ratios, release, with_backend
 from kernel_cases import KERNELS, make_inputs
+from timing import interleaved, seconds, seconds_in_turn
 from torch.utils._pytree import tree_leaves
 
 SIZES = ("cache", "middle", "memory")
@@ -35,20 +23,11 @@ ROUNDS = 9
 TURN_SECONDS = 0.01
 
 
-def mean_of_a_turn(call: Callable[[], Any]) -> float:
-    """The clock ends a turn: a count chosen during a stall would time cold calls in every round."""
-    start, elapsed, calls = time.perf_counter(), 0.0, 0
-    while elapsed < TURN_SECONDS:
-        call()
-        elapsed, calls = time.perf_counter() - start, calls + 1
-    return elapsed / calls
-
-
 def timer(call: Callable[[], Any], device: str) -> Callable[[], float]:
     """On the GPU the calls are replayed from a CUDA graph, so that Python's time is left out."""
     call()
     if device == "cpu":
-        return functools.partial(mean_of_a_turn, call)
+        return functools.partial(seconds_in_turn, call, TURN_SECONDS)
     graph, calls = torch.cuda.CUDAGraph(), 10
     with torch.cuda.graph(graph):
         for _ in range(calls):

@@ -1,9 +1,8 @@
 """Times the check for changed weights beside the step of small frozen models, on the CPU."""
 
-import timeit
-
 import cases
 import torch
+from timing import seconds
 from torch import nn
 
 import inductor_freezing_patterns
@@ -23,7 +22,7 @@ MODELS = {
 
 
 def microseconds(function, number):
-    return min(timeit.repeat(function, number=number, repeat=7)) / number * 1e6
+    return min(seconds(function, "cpu", number) for _ in range(7)) * 1e6
 
 
 @torch.no_grad()

@@ -9,12 +9,11 @@ import contextlib
 import gc
 import multiprocessing
 import os
-import platform
 import statistics
 import tempfile
-import time
 
 import cases
+import timing
 import torch
 from torch._inductor import config
 from torch.utils._pytree import tree_leaves
@@ -72,17 +71,8 @@ def compile_variant(case, device, model, inputs, options):
 
 
 def time_step(step, device, seconds):
-    finish = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = []
-    for count in (1, None):  # The first call warms up, and sets the number of calls.
-        count = count or max(1, int(seconds / times[0]))
-        finish()
-        start = time.perf_counter()
-        for _ in range(count):
-            step()
-        finish()
-        times.append((time.perf_counter() - start) / count)
-    return times[1] * 1e3
+    count = max(1, int(seconds / timing.seconds(step, device)))  # This call also warms up.
+    return timing.seconds(step, device, count) * 1e3
 
 
 @torch.no_grad()
@@ -183,8 +173,7 @@ def main():
     names = [name for given in args.cases for name in sets.get(given, [given])]
     if unknown := set(names) - {*sets["models"], *rewrites}:
         parser.error(f"unknown cases {sorted(unknown)}; choose from {sets}")
-    hardware = torch.cuda.get_device_name() if args.device == "cuda" else platform.machine()
-    print(f"torch {torch.__version__}, {hardware}, {torch.get_num_threads()} threads", flush=True)
+    print(timing.hardware(args.device), flush=True)
     with tempfile.TemporaryDirectory() as empty:
         for batch in [names] if args.together else [[name] for name in names]:
             run(batch, args, args.cache or empty)

@@ -7,16 +7,13 @@ python benchmarks/compare.py cpu --case dropout
 import argparse
 import ctypes
 import functools
-import platform
-import statistics
-import time
 import types
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from timing import gpu_seconds, hardware, interleaved, seconds
 
 import inductor_random_fusion as fusion
 from inductor_random_fusion._shared.reporting import format_table
@@ -113,35 +110,9 @@ def check(steps: dict[str, Step], case: str) -> None:
         assert abs(statistic(portable) - statistic(eager)) < 0.02 * eager.std(), case
 
 
-def seconds_per_call(step: Step, calls: int, device: str) -> float:
-    synchronize = torch.get_device_module(device).synchronize
+def wall_seconds(step: Step, calls: int, device: str) -> float:
     step()
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / calls
-
-
-def gpu_seconds_per_call(step: Step, calls: int, device: str) -> float:
-    """The calls queue up behind a wait on the GPU, so their cost on the host is hidden."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(10**6 * calls)
-    start.record()
-    for _ in range(calls):
-        step()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000 / calls
-
-
-def median_times(
-    steps: dict[str, Step], time_of: Callable[[Step], float], rounds: int
-) -> dict[str, float]:
-    """The variants take turns, so that a change in the machine's speed reaches them all."""
-    samples = [{variant: time_of(step) for variant, step in steps.items()} for _ in range(rounds)]
-    return {variant: statistics.median(row[variant] for row in samples) for variant in steps}
+    return seconds(step, device, calls)
 
 
 def peak_mebibytes(step: Step) -> float:
@@ -158,15 +129,6 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, size)
 
 
-def hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{next(names, platform.machine())}, {vectors}, {torch.get_num_threads()} threads"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", choices=["cpu", "cuda"])
@@ -181,12 +143,12 @@ def main() -> None:
         steps = {variant: build(variant, make_step) for variant in variants}
         check(steps, case)
         brief = device == "cuda" and case != "training"
-        clocks = {"wall": seconds_per_call} | ({"GPU": gpu_seconds_per_call} if brief else {})
+        clocks = {"wall": functools.partial(wall_seconds, calls=200 if brief else 3, device=device)}
+        if brief:
+            clocks["GPU"] = functools.partial(gpu_seconds, repeats=20)
         for name, clock in clocks.items():
-            time_of = functools.partial(
-                clock, calls=(200 if name == "wall" else 20) if brief else 3, device=device
-            )
-            times = median_times(steps, time_of, arguments.rounds)
+            timers = {variant: functools.partial(clock, step) for variant, step in steps.items()}
+            times = interleaved(timers, arguments.rounds)
             best = min(times[peer] for peer in PEERS)
             ratios = [f"{times['stock'] / times[s]:.2f} / {best / times[s]:.2f}" for s in STREAMS]
             rows.append(
@@ -195,7 +157,7 @@ def main() -> None:
         if device == "cuda" and case == "training":
             peaks = (f"{peak_mebibytes(steps[variant]):.1f}" for variant in variants)
             rows.append([f"{case}, peak MiB", *peaks, "", ""])
-    print(f"{hardware(device)}, torch {torch.__version__}")
+    print(hardware(device))
     print(format_table(["", *variants, *(f"{s} x stock / best" for s in STREAMS.values())], rows))
 
 

@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from timing import timed
 
 LLAMA_70B = {
     "model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672,
@@ -38,15 +39,14 @@ RUNS = [
 ]
 
 
-def run(config: dict, options: str) -> tuple[dict, float, int]:
+def run(config: dict, options: str) -> tuple[dict, int]:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         command = [sys.executable, "-m", "torch_meta_patches", folder, *options.split(), "--json"]
-        start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             output = process.stdout.read()
             usage = os.wait4(process.pid, 0)[2]
-        return json.loads(output), time.perf_counter() - start, usage.ru_maxrss * 1024
+        return json.loads(output), usage.ru_maxrss * 1024
 
 
 def main() -> None:
@@ -54,7 +54,7 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|")
     for name, options in RUNS:
         config, published = MODELS[name]
-        facts, seconds, resident = run(config, options)
+        (facts, resident), seconds = timed(run, config, options)
         assert abs(facts["parameters"] / published - 1) < 0.005
         cells = f"{seconds:.0f} | {resident / 2**30:.2f} | {facts['gpus']}"
         print(f"| {name} | `{options}` | {cells} | {facts['peak_bytes'] / 2**30:.1f} |", flush=True)

@@ -6,12 +6,12 @@ Each model has its default config. Options that the sweep does not know go to th
 import argparse
 import collections
 import re
-import time
 import warnings
 
 import torch
 import transformers
 from command import RefusedError, answer
+from timing import timed
 from transformers.models.auto import modeling_auto
 
 TASKS = {
@@ -66,9 +66,9 @@ def main() -> None:
         if not re.search(arguments.only, f"{task} {model_type} {name}"):
             continue
         if (model_type, name) not in outcomes:
-            start = time.perf_counter()
-            result = outcomes[model_type, name] = outcome(model_type, name, *options)
-            print(f"{task} {model_type} {name} ({time.perf_counter() - start:.1f} s): {result}")
+            result, seconds = timed(outcome, model_type, name, *options)
+            outcomes[model_type, name] = result
+            print(f"{task} {model_type} {name} ({seconds:.1f} s): {result}")
         counts[task][outcomes[model_type, name]] += 1
     counts["all, each once"] = collections.Counter(outcomes.values())
     print("\n| Task | Models | transformers builds | Ran | Share |\n|---|--:|--:|--:|--:|")

@@ -1,0 +1,1 @@
+../packages/_shared/benchmarks/timing.py

@@ -1,5 +1,6 @@
 """Builds the extension and the CUDA interpreters into the wheel. Needs a C++17 compiler, not torch.
 
+``CXX`` names the compiler, and the wheel is for the processor that it builds for.
 Run this file to rebuild just the extension in the source tree. Its arguments go to the compiler.
 """
 
@@ -8,7 +9,6 @@ import importlib
 import importlib.metadata
 import itertools
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -34,13 +34,10 @@ FLAGS = (
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     "-Werror=switch",  # a switch over a table must have every row
 )
-INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {"portable": ()}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ("-mavx2", "-mfma", "-mf16c")
-    INSTRUCTION_SETS["avx512"] = (
-        *INSTRUCTION_SETS["avx2"],
-        *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"),
-    )
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
+# Every aarch64 processor has NEON, so there the portable build uses it.
+INSTRUCTION_SETS = {"x86_64": {"avx2": AVX2, "avx512": (*AVX2, *AVX512)}}
 
 
 def source_module(name: str) -> Any:
@@ -50,24 +47,33 @@ def source_module(name: str) -> Any:
     return importlib.import_module(f"_dvm.{name}")
 
 
-def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
+def run_compiler(*arguments: str | Path) -> str:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
+    try:
+        return subprocess.check_output([*compiler, *arguments], text=True)
+    except FileNotFoundError:
+        raise RuntimeError(
+            f"building dvm-graph-fusion needs a C++17 compiler, and {compiler[0]!r} was not "
+            "found; install g++ or set CXX"
+        ) from None
 
+
+def target_processor() -> str:
+    # Compilers and wheels spell POWER differently.
+    return run_compiler("-dumpmachine").partition("-")[0].replace("powerpc", "ppc")
+
+
+def build_extension(target: Path, extra_flags: Sequence[str] = ()) -> None:
     def run(*arguments: str | Path) -> None:
-        try:
-            subprocess.run([*compiler, *arguments, *extra_flags], check=True)
-        except FileNotFoundError:
-            raise RuntimeError(
-                f"building dvm-graph-fusion needs a C++17 compiler, and {compiler[0]!r} was not "
-                "found; install g++ or set CXX"
-            ) from None
+        run_compiler(*arguments, *extra_flags)
 
+    machines = {"portable": (), **INSTRUCTION_SETS.get(target_processor(), {})}
     names = ("launcher", "devices", "verify", "cuda_steps", "cuda_queue", "guards", "signature")
     names += ("tensors", "cpu_builds", "module")
     units = [(name, ("-O2",)) for name in names]
     units += [
         ("cpu_machine", ("-O3", f"-DDVM_MACHINE={name}", *flags))
-        for name, flags in INSTRUCTION_SETS.items()
+        for name, flags in machines.items()
     ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         header = source_module("_compiler.header")
@@ -116,7 +122,7 @@ class ExtensionBuildHook(BuildHookInterface):
             if path.exists():
                 build_data["force_include"][str(path)] = f"{PACKAGE.name}/{name}"
         build_data["pure_python"] = False
-        build_data["tag"] = f"cp311-abi3-linux_{platform.machine()}"
+        build_data["tag"] = f"cp311-abi3-linux_{target_processor()}"
 
     def _build(self, extension: Path, shipped: Path) -> None:
         build_extension(extension)

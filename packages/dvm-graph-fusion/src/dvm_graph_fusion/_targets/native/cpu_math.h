@@ -83,8 +83,7 @@ DVM_INLINE Real v_multiply_add(Real a, Real b, Real c) {
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
-  for (int lane = 0; lane < WIDTH; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
-  return c;
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif

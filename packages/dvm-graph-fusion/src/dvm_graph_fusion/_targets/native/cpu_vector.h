@@ -111,6 +111,8 @@ DVM_INLINE Real get_float16(const unsigned short* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 #else
   return Real{from_float16(from[0]), from_float16(from[1]), from_float16(from[2]),
               from_float16(from[3])};
@@ -122,12 +124,25 @@ DVM_INLINE void put_float16(unsigned short* to, Real value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, 0));
 #elif defined(__AVX2__)
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, 0));
+#elif defined(__aarch64__)
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(value)));
 #else
   for (int lane = 0; lane < WIDTH; ++lane) to[lane] = to_float16(value[lane]);
 #endif
 }
 
-// Out of range, C++ leaves these undefined. Eager gives what x86 does: the least integer.
+// Out of range, C++ leaves these undefined, and eager gives what the processor does. On Arm that is
+// the nearest integer, or zero for NaN; on x86 it is the least integer.
+#if defined(__aarch64__)
+template <class To, class T>
+DVM_INLINE Int saturated(T a) {
+  constexpr To LEAST = std::numeric_limits<To>::min();
+  return std::abs(a) < -T(LEAST) ? To(a) : a > 0 ? ~LEAST : a < 0 ? LEAST : 0;
+}
+// Macros, as codegen/ would take functions for overloads of those below.
+#define v_to_int32 saturated<int>
+#define v_to_int64 saturated<Int>
+#else
 template <class T>
 DVM_INLINE Int v_to_int32(T a) {
   return std::abs(a) < T(0x1p31) ? int(a) : INT32_MIN;
@@ -136,6 +151,7 @@ template <class T>
 DVM_INLINE Int v_to_int64(T a) {
   return std::abs(a) < T(0x1p63) ? Int(a) : INT64_MIN;
 }
+#endif
 
 #define DVM_OUTLINED DVM_INLINE
 #include "dtypes.h"

@@ -10,7 +10,7 @@ from ...extension import native
 from . import c_syntax
 from .c_syntax import Definition, Tree, UntranslatableError
 from .c_values import DOUBLE, FLOAT, INT, TYPES, CType, Operators, Typed
-from .form import Form
+from .form import IS_ARM, Form
 from .writer import Integer, Value, Writer, mangled
 
 Scope = dict[str, Any]
@@ -22,6 +22,7 @@ _VECTORS = {"Real": FLOAT, "Whole": INT, "Bits": TYPES["unsigned"]}
 _INTRINSICS = {"v_sqrt": "sqrt", "v_abs": "fabs", "std::abs": "fabs", "v_copysign": "copysign"}
 _ROUNDINGS = {"v_floor": "floor", "v_ceil": "ceil", "v_trunc": "trunc", "v_round": "nearbyint"}
 _FUSED = {"v_multiply_add": "fma"}
+_SATURATED = {"v_to_int32": INT, "v_to_int64": TYPES["Int"]} if IS_ARM else {}
 _LIMITS = {"INT32_MIN": (INT, -(2**31)), "INT64_MIN": (TYPES["Int"], -(2**63))}
 
 
@@ -119,6 +120,8 @@ class Arithmetic(Operators):
             return self.convert(first, FLOAT)
         if name == "to_word":
             return self.convert(self._inline("bits_of", (), arguments), TYPES["Int"])
+        if name in _SATURATED:
+            return self.convert(self._saturated(first.value, _SATURATED[name]), TYPES["Int"])
         if all(argument.type == first.type and first.type.is_floating for argument in arguments):
             values = [argument.value for argument in arguments]
             if name in self.intrinsics:
@@ -131,6 +134,11 @@ class Arithmetic(Operators):
             if address and not _exact_overload(name, arguments):
                 return Typed(first.type, self._call_linked(address, first.type, values))
         return self._inline(name, (), arguments)
+
+    def _saturated(self, floats: Value, type: CType) -> Typed:
+        vector = self.writer.vector(type.element)
+        intrinsic = f"fptosi.sat.{mangled(vector)}.{mangled(floats.type)}"
+        return Typed(type, self.writer.intrinsic(vector, intrinsic, floats))
 
     def _call_template(self, call: Tree, arguments: list[Typed], scope: Scope) -> Typed:
         first = arguments[0]

@@ -7,6 +7,7 @@ from ctypes import c_longlong
 from ...._compiler.bytecode import MAX_OPERANDS, KernelRecord
 
 ANY_STRIDE = 5
+IS_ARM = platform.machine() == "aarch64"
 
 # Those of the machine with this width, as in hatch_build.py.
 _AVX2 = "+avx2,+fma,+f16c"
@@ -42,12 +43,12 @@ class Form(ctypes.Structure):
 
     @property
     def converts_halves(self) -> bool:
-        return "+f16c" in self.features
+        return IS_ARM or "+f16c" in self.features
 
     @property
     def is_plain_sse(self) -> bool:
         """It cannot round or fuse. LLVM would call the C library, and abort if that is hidden."""
-        return not self.features and platform.machine() != "aarch64"
+        return not self.features and not IS_ARM
 
 
 class Block(ctypes.Structure):

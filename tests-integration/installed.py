@@ -53,3 +53,11 @@ def reports(package, *texts, outcome="applied"):
     yield
     for text, earlier in before.items():
         assert count(text) > earlier, f"no new {text!r} in\n{package.report()}"
+
+
+@contextlib.contextmanager
+def replays():
+    """The block must replay a call of something that was given to ``dvm.fuse``."""
+    dvm.report(clear=True)
+    yield
+    assert any(each.replayed for each in dvm.report().callables), dvm.report()

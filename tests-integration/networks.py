@@ -7,6 +7,7 @@ from torch import nn
 
 # Stock Inductor draws other numbers than eager.
 DROPOUT = 0.25 if random_fusion else 0.0
+WARM_CALLS = 6  # fuse replays the last few of them
 
 
 def causal_attention(query, key, value):

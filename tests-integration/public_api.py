@@ -12,22 +12,22 @@ from pathlib import Path
 from installed import MODULES
 
 PINS = Path(__file__).parent / "api"
-HANDLE = "_shared.life_cycle:Handle"
+IN_EVERY_PACKAGE = ("_options:Options", "_shared.life_cycle:Handle")
 REPORT = ("_shared.reporting:Report", "_shared.reporting:Entry")
 # Classes that users do not import, but whose objects they get or whose fields are the options.
 INDIRECT = {
     "dvm-graph-fusion": (
-        *("_options:Options", "_report:Report", "_runtime.region:Region", "testing:check_region"),
-        *("_report:Calls", REPORT[1]),
+        *("_report:Report", "_report:Calls", "_runtime.region:Region", "testing:check_region"),
+        REPORT[1],
     ),
-    "inductor-random-fusion": ("_settings:Options", *REPORT),
-    "inductor-freezing-patterns": ("_options:Options", "_api:Report", REPORT[1]),
+    "inductor-random-fusion": REPORT,
+    "inductor-freezing-patterns": ("_report:Report", REPORT[1]),
     "torch-meta-patches": (
-        *("_lifecycle:Options", "_measure.memory:Memory", "_measure.communication:Collective"),
+        *("_measure.memory:Memory", "_measure.communication:Collective"),
         *("_measure.measurement:Measurement", "_measure.measurement:ModuleCost"),
         *REPORT,
     ),
-    "npu-inductor-hooks": ("_switch:Options", *REPORT),
+    "npu-inductor-hooks": REPORT,
 }
 SUBCOMMANDS = {"npu-inductor-hooks": ["doctor"]}
 
@@ -67,7 +67,7 @@ def _flags(command):
 def describe(name):
     module, distribution = MODULES[name], metadata.distribution(name)
     lines = [line for public in module.__all__ for line in _lines(public, getattr(module, public))]
-    for place in (*INDIRECT[name], HANDLE):
+    for place in (*INDIRECT[name], *IN_EVERY_PACKAGE):
         found = pkgutil.resolve_name(f"{module.__name__}.{place}")
         lines += _lines(found.__name__, found, is_imported=False)
     for entry in distribution.entry_points:

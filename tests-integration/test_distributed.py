@@ -1,13 +1,14 @@
-"""Two gloo ranks train a compiled network and match eager."""
+"""Two gloo ranks train a compiled or fused network and match eager."""
 
 import datetime
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from installed import BACKENDS, dvm, enabled
-from networks import DROPOUT, inference_step, training_step
+from installed import BACKENDS, dvm, enabled, replays
+from networks import DROPOUT, WARM_CALLS, inference_step, training_step
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
@@ -26,27 +27,28 @@ class Gated(nn.Module):
         return self.dropout(self.gate(x).sin() * x)
 
 
-def with_ddp(model, backend):
+def with_ddp(model, speed_up):
     model = DistributedDataParallel(model)
-    return torch.compile(model, backend=backend) if backend else model
+    speed_up(model)
+    return model
 
 
-def with_fsdp2(model, backend):
+def with_fsdp2(model, speed_up):
     mesh = init_device_mesh("cpu", (2,))
-    if backend:
-        model[0].compile(backend=backend)
+    speed_up(model[0])
     fully_shard(model[0], mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 
-def train(parallel, backend):
+def train(parallel, speed_up):
     """Each rank has its own data and masks. Inference between steps must see the new weights."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    model = parallel(nn.Sequential(Gated(), nn.Linear(8, 4)), backend)
+    # FSDP2's hooks keep fuse from replaying a block, so the block needs a part.
+    model = parallel(nn.Sequential(nn.Sequential(Gated()), nn.Linear(8, 4)), speed_up)
     torch.manual_seed(dist.get_rank())
     results = []
-    for x in torch.randn(2, 4, 8):
+    for x in torch.randn(WARM_CALLS, 4, 8):
         output, gradients, *_ = training_step(model, x)
         local = [getattr(gradient, "to_local", gradient.detach)() for gradient in gradients]
         results.append((output, local, inference_step(model, x)))
@@ -59,13 +61,17 @@ def run_rank(rank, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     try:
         for parallel in (with_ddp, with_fsdp2):
-            expected = train(parallel, None)
+            expected = train(parallel, lambda model: None)
             for backend in BACKENDS:
                 counters.clear()
                 with enabled():
-                    torch.testing.assert_close(train(parallel, backend), expected)
+                    actual = train(parallel, partial(nn.Module.compile, backend=backend))
+                torch.testing.assert_close(actual, expected)
                 assert counters["aot_autograd"]["total"] >= 2
-        assert not dvm or dvm.report().regions
+            if dvm:
+                assert dvm.report().regions
+                with enabled(), replays():
+                    torch.testing.assert_close(train(parallel, dvm.fuse), expected)
     finally:
         dist.destroy_process_group()
 

@@ -4,9 +4,20 @@ import contextlib
 
 import pytest
 import torch
-from installed import BACKENDS, dvm, enabled, freezing, meta, needs, random_fusion, reports
-from networks import cnn, inference_step, training_step, transformer
+from installed import (
+    BACKENDS,
+    dvm,
+    enabled,
+    freezing,
+    meta,
+    needs,
+    random_fusion,
+    replays,
+    reports,
+)
+from networks import WARM_CALLS, cnn, inference_step, training_step, transformer
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
 ATTENTION_REWRITES = {transformer: ("causal_mask", "grouped_query"), cnn: ()}
@@ -48,6 +59,53 @@ def test_inference_matches_eager_before_and_after_new_weights(network, backend):
         assert_close(inference_step(compiled, x), inference_step(model, x))
         model.load_state_dict(network(seed=1)[0].state_dict())
         assert_close(inference_step(compiled, x), inference_step(model, x))
+
+
+@needs(dvm)
+@each_network
+def test_a_fused_model_trains_as_eager_does(network):
+    def train(prepare):
+        model, x = network()
+        prepare(model)
+        return [tree_map(torch.clone, training_step(model, x)) for _ in range(WARM_CALLS)]
+
+    expected = train(lambda model: model)
+    with enabled(), replays():
+        assert_close(train(dvm.fuse), expected)
+
+
+@needs(dvm)
+@each_network
+def test_a_fused_model_follows_new_weights_and_packages_that_go_off(network):
+    def check():
+        with replays():
+            for _ in range(WARM_CALLS):
+                assert_close(inference_step(fused, x), inference_step(model, x))
+
+    (model, x), fused = network(), dvm.fuse(network()[0])
+    with enabled():
+        check()
+        for each in (model, fused):
+            each.load_state_dict(network(seed=1)[0].state_dict())
+        check()
+    check()
+
+
+@needs(dvm, meta)
+@each_network
+def test_a_fused_meta_model_costs_what_it_did(network):
+    def cost_of_a_step():
+        with meta.measure(model) as cost:
+            model(x).sum().backward()
+        model.zero_grad()
+        return cost.flops, cost.peak_bytes
+
+    with torch.device("meta"):
+        model, x = network()
+    with enabled():
+        expected = cost_of_a_step()
+        dvm.fuse(model)
+        assert [cost_of_a_step() for _ in range(WARM_CALLS)] == [expected] * WARM_CALLS
 
 
 @needs(dvm, random_fusion)

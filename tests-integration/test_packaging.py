@@ -20,7 +20,8 @@ def test_importing_changes_nothing():
 
 
 @each_package
-def test_no_package_imports_another(name):
+def test_no_package_names_another(name):
+    """import-linter sees import statements, but not a module that is named in a string."""
     others = "|".join(module_name(other) for other in NAMES if other != name)
     sources = list(Path(MODULES[name].__file__).parent.rglob("*.py"))
     assert sources

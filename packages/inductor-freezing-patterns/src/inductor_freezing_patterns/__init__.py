@@ -1,4 +1,4 @@
-"""Inference freezing for torch.compile that is correct and fast."""
+"""Inference freezing for torch.compile that keeps eager's results."""
 
 from ._passes.user_patterns import register_binary_folding_pattern, register_freezing_graph_pattern
 from ._report import report

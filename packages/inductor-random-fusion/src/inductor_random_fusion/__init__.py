@@ -1,4 +1,4 @@
-"""Eager PyTorch's exact random numbers, fused by torch.compile."""
+"""Eager PyTorch's exact random numbers under torch.compile, fused on CUDA."""
 
 from ._ledger import report
 from ._standalone import replace_random_passes

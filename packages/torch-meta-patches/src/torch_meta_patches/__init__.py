@@ -1,4 +1,4 @@
-"""Run any PyTorch model on the meta device, with true dtypes, FLOPs and memory."""
+"""Run PyTorch models on the meta device, to predict their dtypes, FLOPs and memory."""
 
 from ._compiler.graphs import (
     patch_fallback_node_due_to_unsupported_type,

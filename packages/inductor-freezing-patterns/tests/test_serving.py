@@ -108,6 +108,19 @@ def test_the_constants_go_when_the_model_goes(how):
     assert bytes_in_use(x.device.type) <= in_use - own - constants
 
 
+def test_the_constants_of_a_subclass_go_when_the_model_goes():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    start = held()
+    net = Net(lambda m, x: x @ m.w.cos(), w=TwoTensor(torch.randn(4, 4), torch.randn(4, 4)))
+    torch.compile(net)(torch.randn(3, 4))
+    inner = weakref.ref(net.w.a)
+    assert held() > start
+    del net
+    assert held() == start
+    assert inner() is None
+
+
 def test_the_constants_go_with_a_reset():
     start, net = held(), gated()
     check(torch.compile(net), net)

@@ -14,6 +14,7 @@ CALL_BACKEND = hook("_dynamo.output_graph", "_call_user_compiler", "OutputGraph"
 RESET = hook("_dynamo", "reset")
 
 _add_epilogue_guard = hook("_dynamo.guards", "add_epilogue_lambda_guard", "RootGuardManager")
+_attribute_source = hook("_dynamo.source", "AttrSource")
 _current_translator = hook("_dynamo.symbolic_convert", "current_tx", "InstructionTranslator")
 _global_state_source = hook("_dynamo.source", "GlobalStateSource")
 _guard_builder = hook("_dynamo.guards", "GuardBuilder")
@@ -70,7 +71,22 @@ def guard_identities(trace: Any, gm: GraphModule) -> None:
     """Dynamo checks only the shape of a tensor that an unfrozen compile has seen before."""
     for tensor, source in weights_by_name(trace, gm).values():
         if getattr(tensor, "_dynamo_static_input_type", None) == "unguarded":
-            _install_guard(source.make_guard(_guard_builder.get().ID_MATCH))
+            _guard_identity(source)
+        _guard_inner_identities(tensor, source)
+
+
+def _guard_inner_identities(tensor: Any, source: Any) -> None:
+    """A subclass, such as a quantised weight, can be given other tensors to hold."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    for name in names:
+        part, part_source = getattr(tensor, name), _attribute_source(source, name)
+        if isinstance(part, torch.Tensor):
+            _guard_identity(part_source)
+            _guard_inner_identities(part, part_source)
+
+
+def _guard_identity(source: Any) -> None:
+    _install_guard(source.make_guard(_guard_builder.get().ID_MATCH))
 
 
 def add_guard(check: Callable[[Any], bool], failure: str) -> None:

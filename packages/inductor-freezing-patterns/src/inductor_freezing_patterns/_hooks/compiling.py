@@ -175,6 +175,7 @@ def _release_weights(traced: GraphModule, frozen: Sequence[torch.Tensor]) -> lis
     others = {id(tensor): tensor for tensor in frozen}
     trace = _compat.current_trace()
     for name, (tensor, _) in _compat.weights_by_name(trace, traced).items() if trace else ():
-        if others.pop(id(tensor), None) is not None:
-            setattr(traced, name, None)
+        for part in _compat.inner_tensors(tensor) or [tensor]:
+            if others.pop(id(part), None) is not None:
+                setattr(traced, name, None)
     return list(others.values())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import npu_rigs
 import pytest
+import torch
 
 HERE = Path(__file__).parent
 
@@ -26,12 +27,17 @@ def test_beside_the_real_torch_npu(hooks_first):
 def doctor(env):
     command = [sys.executable, "-m", "npu_inductor_hooks", "doctor", "--json"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    return done.returncode, json.loads(done.stdout)
+    findings = json.loads(done.stdout)
+    assert done.returncode == bool(findings["faults"])
+    if torch.version.cuda:  # The rig makes torch_npu load beside it, which a user cannot.
+        assert "is a CUDA or ROCm build" in findings["faults"].pop(0)["problem"]
+        assert "stock triton and triton-ascend" in findings["faults"].pop()["problem"]
+    return findings
 
 
 def test_the_doctor_finds_no_fault_in_a_working_torch_npu():
-    status, findings = doctor(npu_rigs.torch_npu_environment(TORCH_DEVICE_BACKEND_AUTOLOAD="1"))
-    assert (status, findings["faults"], findings["devices"]) == (0, [], 1)
+    findings = doctor(npu_rigs.torch_npu_environment(TORCH_DEVICE_BACKEND_AUTOLOAD="1"))
+    assert (findings["faults"], findings["devices"]) == ([], 1)
     assert {hook["state"] for hook in findings["hooks"]} == {"ready"}
     owners = {hook["name"]: hook["owner"] for hook in findings["hooks"]}
     assert "torch_npu" in owners["has_triton"]
@@ -45,7 +51,7 @@ def test_the_doctor_where_the_real_torch_npu_breaks_import_torch():
     assert subprocess.run(
         [sys.executable, "-c", "import torch"], env=env, capture_output=True
     ).returncode
-    status, findings = doctor(env)
-    assert (status, len(findings["missing_libraries"])) == (1, 6)
+    findings = doctor(env)
+    assert len(findings["missing_libraries"]) == 6
     assert "import torch fails too" in findings["faults"][1]["problem"]
     assert {hook["state"] for hook in findings["hooks"]} == {"ready", "idle"}

@@ -18,7 +18,7 @@ from . import cann
 def require_torch_npu():
     if importlib.util.find_spec("torch_npu") is None:
         if os.environ.get("REQUIRE_TORCH_NPU") == "1":
-            pytest.fail("torch_npu is missing; install requirements-torch-npu.txt")
+            pytest.fail("torch_npu is missing; ./dev torch_npu installs it")
         pytest.skip("needs torch_npu")
 
 
@@ -35,7 +35,8 @@ def environment(**settings):
 
 def torch_npu_environment(**settings):
     require_torch_npu()
-    env = environment(LD_LIBRARY_PATH=cann.build(), **settings)
+    libraries = cann.build(is_950="950" in settings.get("STAND_IN_SOC", ""))
+    env = environment(LD_LIBRARY_PATH=libraries, **settings)
     env.pop("TORCHINDUCTOR_CACHE_DIR", None)  # Each child must really compile.
     env.pop("CI", None)  # It turns on a check for PyTorch's developers, which torch_npu fails.
     return env

@@ -24,6 +24,8 @@ LOOKED_UP = (
     "aclrtSynchronizeDevice",
     "aclrtSynchronizeStreamWithTimeout",
 )
+# On a 950, torch_npu 2.14 asks that these exist before it lets softmax be traced.
+OPERATORS = ("aclnnSoftmax", "aclnnSoftmaxGetWorkspaceSize")
 
 
 def _undefined_symbols():
@@ -34,8 +36,17 @@ def _undefined_symbols():
     return {name for name in listed if name.startswith(("acl", "rt", "Msprof"))}
 
 
+def _for_a_cuda_build():
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    if not (torch / "lib" / "libc10_cuda.so").exists():
+        return []
+    source = Path(__file__).with_name("cuda_keys.cpp")
+    libraries = f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-lstdc++"
+    return [f"-I{torch}/include", source, *libraries]
+
+
 @functools.cache
-def _built():
+def _built(is_950):
     directory = tempfile.TemporaryDirectory(prefix="stand-in-cann-")
 
     def link(name, *inputs):
@@ -43,20 +54,20 @@ def _built():
         command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library}", "-o", library, *inputs]
         subprocess.run(command, cwd=directory.name, check=True)
 
-    names = sorted({*_undefined_symbols(), *LOOKED_UP})
+    names = sorted({*_undefined_symbols(), *LOOKED_UP, *OPERATORS})
     defaults = "".join(
         f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in names
     )
     Path(directory.name, "defaults.c").write_text(defaults)
-    link("ascendcl", Path(__file__).with_suffix(".c"), "defaults.c")
-    for name in OTHER_LIBRARIES:
+    link("ascendcl", Path(__file__).with_suffix(".c"), "defaults.c", *_for_a_cuda_build())
+    for name in (*OTHER_LIBRARIES, "opapi") if is_950 else OTHER_LIBRARIES:
         link(name, "-Wl,--no-as-needed", "-L.", "-lascendcl")
     return directory
 
 
-def build():
+def build(is_950=False):
     """The folder of stand-in libraries, to put on LD_LIBRARY_PATH."""
-    return _built().name
+    return _built(is_950).name
 
 
 def _read(counter, wait=True):

@@ -106,6 +106,17 @@ def test_cast(machine, source, target):
         )
 
 
+@pytest.mark.parametrize("machine", CPU_MACHINES, indirect=True)
+@pytest.mark.parametrize("target", [d for d in DTYPES.values() if d.is_integer], ids=str)
+@pytest.mark.parametrize("source", [*support.FLOATS, torch.float64], ids=str)
+def test_a_cast_out_of_range_gives_what_eager_does_on_this_processor(machine, source, target):
+    sizes = [300, 70_000, 2**31 - 128, 2**31 - 0.5, 2**31, 3e9, 2**63, 1e30, math.inf, math.nan]
+    x = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float64).to(source)
+    actual, _ = run_both([*inputs([x]), Value("cast", (0,), tuple(x.shape), target)], [x])
+    # On Arm, eager's vector loop for float64 disagrees with its other.
+    assert torch.equal(actual, torch.stack([each.to(actual.dtype) for each in x]))
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

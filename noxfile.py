@@ -1,6 +1,7 @@
 """The workspace's sessions. ``./dev`` runs them after installing nox."""
 
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
+from arm import test_on_arm
 from distributions import DVM, FREEZING, HOOKS, PACKAGES, RANDOM, Package, built
 from environments import (
     HOME,
@@ -23,14 +25,15 @@ from environments import (
     requirements_of,
     torch_alone,
 )
-from installs import SOURCES, install_job
+from installs import SOURCES, install_job, no_compiler_job
 from jobs import Job, pytest_job, run_jobs, suite_jobs
+from last_release import last_release_jobs
+from release import build_release
 
 nox.options.default_venv_backend = "none"
 
-DVM_SOURCE = str(DVM.folder / "src")
 INTEGRATION = Path("tests-integration")
-SHORT = [f"--ignore={INTEGRATION}/test_{name}.py" for name in ("caches", "distributed")]
+SHORT = [f"--ignore={INTEGRATION}/test_{name}.py" for name in ("caches", "distributed", "shape")]
 # Inductor takes longer to vectorise a small network's kernels than to do all else with it.
 SCALAR_KERNELS = {"TORCHINDUCTOR_VEC_ISA_OK": "0"}
 UNIT_SUITES = (*(package.folder for package in PACKAGES), Path("packages/_shared"))
@@ -48,6 +51,7 @@ PYTHON_FOR_TORCH = {
     "2.15": "3.13",
     "2.16": "3.11",
 }
+TORCH_FOR_TORCH_NPU = {"2.13.0": "2.13", "2.14.0": "2.14.0"}  # It does not take torch 2.14.1.
 
 
 def test_tools_and_torch() -> list[Environment]:
@@ -80,13 +84,14 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, import-linter on dvm's layers, and mypy on each package's source."""
+    """ruff on all code, import-linter on the packages, and mypy on each package's source."""
     linters = dependency_group("lint")
     environment = layer("lint", linters, *test_tools_and_torch())
     python(session, environment, "-m", "ruff", "check", ".")
     python(session, environment, "-m", "ruff", "format", "--check", ".")
     lint_imports = linters.folder / "bin" / "lint-imports"
-    session.run(lint_imports, "--no-cache", env={"PYTHONPATH": DVM_SOURCE})
+    sources = os.pathsep.join(str(package.folder / "src") for package in PACKAGES)
+    session.run(lint_imports, "--no-cache", env={"PYTHONPATH": sources})
     for package in PACKAGES:
         python(session, environment, "-m", "mypy", package.folder / "src")
 
@@ -195,26 +200,36 @@ def installs(session: nox.Session, source: str) -> None:
 
 
 @nox.session
+def no_compiler(session: nox.Session) -> None:
+    """The demo, on dvm-graph-fusion's wheel (or the one after ``--``), with nothing on PATH."""
+    (wheel,) = session.posargs or [built(DVM, "wheel")]
+    run_jobs(session, {"the demo": no_compiler_job(Path(wheel))})
+
+
+@nox.session
+def last_release(session: nox.Session) -> None:
+    """The last release's README examples and integration tests, on today's wheels."""
+    environment = with_wheels("last-release", PACKAGES, *test_tools_and_torch())
+    run_jobs(session, last_release_jobs(environment))
+
+
+@nox.session
+def arm(session: nox.Session) -> None:
+    """dvm-graph-fusion's aarch64 wheel under qemu. Needs micromamba and qemu-user."""
+    test_on_arm(session)
+
+
+@nox.session
 def release(session: nox.Session) -> None:
-    """Put the sdist and wheel for the tag given after ``--`` in dist/."""
-    tags = {package.tag: package for package in PACKAGES}
-    if len(session.posargs) != 1 or session.posargs[0] not in tags:
-        session.error(f"give one tag that matches a package's version: {', '.join(tags)}")
-    package, output = tags[session.posargs[0]], Path("dist", session.posargs[0])
-    shutil.rmtree(output, ignore_errors=True)
-    output.mkdir(parents=True)
-    tools, wheel = dependency_group("release"), built(package, "wheel")
-    shutil.copy(built(package, "sdist"), output)
-    if wheel.name.endswith("-any.whl"):
-        shutil.copy(wheel, output)
-    else:  # An index takes a compiled wheel only with a manylinux tag.
-        python(session, tools, "-m", "auditwheel", "repair", "--wheel-dir", output, wheel)
-    python(session, tools, "-m", "twine", "check", "--strict", *output.iterdir())
+    """Put the sdist and wheels for the tag given after ``--`` in dist/."""
+    build_release(session)
 
 
-def torch_npu_jobs() -> dict[str, Job]:
-    environment = with_wheels("torch-npu", (DVM, HOOKS), *test_tools_and_torch())
-    environment.install("-r", HOOKS.folder / "tests" / "requirements-torch-npu.txt")
+def torch_npu_jobs(version: str = "2.13.0") -> dict[str, Job]:
+    parents = dependency_group("test"), torch_alone(TORCH_FOR_TORCH_NPU[version])
+    environment = with_wheels(f"torch-npu/{version}", (DVM, HOOKS), *parents)
+    requirements = HOOKS.folder / "tests" / "requirements-torch-npu.txt"
+    environment.install(f"torch_npu=={version}", "-r", requirements)
     suites = (DVM.folder / "tests" / "ascend", HOOKS.folder)
     variables = {"REQUIRE_TORCH_NPU": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     jobs = suite_jobs(environment, suites, "-k", "torch_npu", **variables)
@@ -222,9 +237,10 @@ def torch_npu_jobs() -> dict[str, Job]:
 
 
 @nox.session
-def torch_npu(session: nox.Session) -> None:
+@nox.parametrize("version", list(TORCH_FOR_TORCH_NPU), ids=list(TORCH_FOR_TORCH_NPU))
+def torch_npu(session: nox.Session, version: str) -> None:
     """The Ascend tests against the real torch_npu, over stand-in CANN libraries."""
-    run_jobs(session, torch_npu_jobs())
+    run_jobs(session, torch_npu_jobs(version))
 
 
 @nox.session

@@ -1,17 +1,23 @@
 """Installs a package as a user would, beside torch alone, and uses it outside the checkout."""
 
 import re
+import shutil
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import nox
 
-from distributions import Package, built
+from distributions import DVM, Package, built
 from environments import layer, torch_alone
 from jobs import Job, captured
 
 SOURCES = ("wheel", "sdist", "git")
+
+
+def examples(page: Path) -> list[str]:
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def install_job(package: Package, source: str) -> Job:
@@ -19,8 +25,7 @@ def install_job(package: Package, source: str) -> Job:
     environment = layer(f"installs/{package.short_name}-{source}", torch_alone(), fresh=True)
     git_url = f"git+{Path.cwd().as_uri()}#subdirectory={package.folder}"
     requirement = git_url if source == "git" else built(package, source)
-    readme = (package.folder / "README.md").read_text()
-    (example, *_) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    (example, *_) = examples(package.folder / "README.md")
     project = nox.project.load_toml(package.folder / "pyproject.toml")["project"]
     commands = [
         (environment.python, "-m", "pip", "install", "--quiet", "--no-compile", requirement),
@@ -38,5 +43,21 @@ def install_job(package: Package, source: str) -> Job:
                 if finished.returncode:
                     return finished
         return subprocess.CompletedProcess(commands, 0, "The example and the commands ran.\n")
+
+    return job
+
+
+def no_compiler_job(wheel: Path) -> Job:
+    """Installs dvm-graph-fusion and runs its demo, with only Python's own programs on PATH."""
+    environment = layer("installs/no-compiler", torch_alone(), fresh=True)
+    variables = {"PATH": str(environment.python.parent), "CC": "", "CXX": ""}
+    install = ("-m", "pip", "install", "--quiet", "--no-compile", f"{wheel.resolve()}[demo]")
+
+    def job() -> subprocess.CompletedProcess[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            run = partial(captured, environment, environment.python, cwd=folder, **variables)
+            if (installed := run(*install)).returncode:
+                return installed
+            return run(shutil.copy(DVM.folder / "examples" / "demo.py", folder), "--tokens", "16")
 
     return job

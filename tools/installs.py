@@ -58,6 +58,9 @@ def no_compiler_job(wheel: Path) -> Job:
             run = partial(captured, environment, environment.python, cwd=folder, **variables)
             if (installed := run(*install)).returncode:
                 return installed
-            return run(shutil.copy(DVM.folder / "examples" / "demo.py", folder), "--tokens", "16")
+            demo = run(shutil.copy(DVM.folder / "examples" / "demo.py", folder), "--tokens", "16")
+        if not re.search(r"replayed [1-9]\d* calls, with [1-9]", demo.stdout):
+            demo.returncode = 1
+        return demo
 
     return job

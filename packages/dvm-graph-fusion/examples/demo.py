@@ -70,7 +70,10 @@ def measure(options: argparse.Namespace) -> None:
     reply()
     first = time.perf_counter() - start
     token = statistics.median(reply() / len(replies[-1]) for _ in range(LATER_REPLIES))
-    torch.save((first, token, replies), options.result)
+    report = dvm.report()
+    replayed = sum(part.replayed for part in report.callables)
+    fused = f"dvm.fuse replayed {replayed} calls, with {len(report.regions)} fused regions."
+    torch.save((first, token, replies, fused), options.result)
 
 
 @torch.no_grad()
@@ -146,13 +149,13 @@ def main() -> None:
     written = tokenizer.decode(results["dvm"][2][-1], skip_special_tokens=True)
     print(f"\n> {options.text}\n{written}")
     print(f"\n{'':24}{'first reply':>12}{'a token, later':>17}{'speed vs eager':>17}")
-    for backend, (first, token, _) in results.items():
+    for backend, (first, token, *_) in results.items():
         speed = results["eager"][1] / token
         print(f"{WAYS[backend]:24}{first:10.2f} s{token * 1e3:14.1f} ms{speed:17.2f}")
-    for backend, (_, _, replies) in results.items():
+    for backend, (_, _, replies, _) in results.items():
         if not all(agrees(model, prompt, list(reply)) for reply in set(map(tuple, replies))):
             sys.exit(f"\n{backend} disagrees with eager.")
-    print("\nThe tokens agree, up to rounding.")
+    print(f"\n{results['dvm'][3]} The tokens agree, up to rounding.")
 
 
 if __name__ == "__main__":

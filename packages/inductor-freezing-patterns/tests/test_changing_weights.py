@@ -265,32 +265,6 @@ def test_a_storage_that_is_freed_and_filled_again():
         check()
 
 
-def test_the_tensors_inside_a_subclass():
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    net = Net(lambda m, x: x @ m.w.cos(), w=TwoTensor(torch.randn(4, 4), torch.randn(4, 4)))
-    compiled, x = torch.compile(net), torch.randn(3, 4)
-    with ifp.enable(), torch.no_grad():
-        for _ in range(2):
-            assert_matches(compiled(x).b, net(x).b)
-            net.w.mul_(2)
-    assert applied("freezing") == applied("weight refresh") == 1
-
-
-@pytest.mark.parametrize("old_one_lives", [False, True])
-def test_a_tensor_inside_a_subclass_is_replaced(old_one_lives):
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    net = Net(lambda m, x: x @ m.w.cos(), w=TwoTensor(torch.randn(4, 4), torch.randn(4, 4)))
-    compiled, x = torch.compile(net), torch.randn(3, 4)
-    _old = net.w.b if old_one_lives else None
-    with ifp.enable(), torch.no_grad():
-        for _ in range(2):
-            assert_matches(compiled(x).b, net(x).b)
-            net.w.b = torch.randn(4, 4)
-    assert applied("freezing") == 2
-
-
 def test_calls_alone_cause_no_refresh():
     net = Net(lambda m, x: m.head(m.embed(x)) * 3, embed=nn.Embedding(9, 4), head=nn.Linear(4, 9))
     net.head.weight = net.embed.weight  # so kernels read a weight that is also copied

@@ -18,6 +18,7 @@ _attribute_source = hook("_dynamo.source", "AttrSource")
 _current_translator = hook("_dynamo.symbolic_convert", "current_tx", "InstructionTranslator")
 _global_state_source = hook("_dynamo.source", "GlobalStateSource")
 _guard_builder = hook("_dynamo.guards", "GuardBuilder")
+_inner_names_source = hook("_dynamo.source", "SubclassAttrListSource")
 _is_constant_source = hook("_dynamo.source", "is_constant_source")
 _install_guard = hook("_dynamo.guards", "install_guard")
 
@@ -72,17 +73,21 @@ def guard_identities(trace: Any, gm: GraphModule) -> None:
     for tensor, source in weights_by_name(trace, gm).values():
         if getattr(tensor, "_dynamo_static_input_type", None) == "unguarded":
             _guard_identity(source)
-        _guard_inner_identities(tensor, source)
+        _guard_contents(tensor, source)
 
 
-def _guard_inner_identities(tensor: Any, source: Any) -> None:
-    """A subclass, such as a quantised weight, can be given other tensors to hold."""
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-    for name in names:
+def _guard_contents(tensor: Any, source: Any) -> None:
+    """A subclass, such as a quantised weight, can be given other tensors and settings to hold."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return
+    builder = _guard_builder.get()
+    _install_guard(source.make_guard(builder.TENSOR_SUBCLASS_METADATA_MATCH))
+    _install_guard(_inner_names_source(source).make_guard(builder.EQUALS_MATCH))
+    for name in tensor.__tensor_flatten__()[0]:
         part, part_source = getattr(tensor, name), _attribute_source(source, name)
         if isinstance(part, torch.Tensor):
             _guard_identity(part_source)
-            _guard_inner_identities(part, part_source)
+            _guard_contents(part, part_source)
 
 
 def _guard_identity(source: Any) -> None:

@@ -90,9 +90,11 @@ def replace_parameters(
     spared = _compat.written_or_returned(metadata)
     reasons, candidates = {}, {}
     for index, (node, weight) in enumerate(zip(nodes, weights, strict=False)):
-        if not isinstance(weight, torch.Tensor) or index in spared:
+        if weight is None or index in spared:
             continue
-        if node in exposed:
+        if not isinstance(weight, torch.Tensor):
+            reasons[index] = "a part of a subclass that is no tensor, such as a device mesh"
+        elif node in exposed:
             reasons[index] = "an output or a size is made from weights alone"
         elif not is_plain(weight):
             reasons[index] = "sparse, quantised, or made under inference_mode"

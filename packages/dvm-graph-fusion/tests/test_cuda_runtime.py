@@ -16,7 +16,7 @@ from support import Fused, h100_launches
 from dvm_graph_fusion._ir.errors import DeclinedError
 from dvm_graph_fusion._ir.ops import OPS
 from dvm_graph_fusion._targets import background
-from dvm_graph_fusion._targets.cuda import builds, images, target
+from dvm_graph_fusion._targets.cuda import builds, images, loaded, target
 from dvm_graph_fusion._targets.cuda.builds import INTERPRETERS, STACK_MACHINE, Build
 from dvm_graph_fusion._targets.extension import native
 
@@ -205,15 +205,15 @@ class StandInDriver:
 
 
 @pytest.mark.parametrize(
-    ("shipped", "loaded"), [(b"shipped", b"shipped"), (b"refused", b"built"), (None, b"built")]
+    ("shipped", "image"), [(b"shipped", b"shipped"), (b"refused", b"built"), (None, b"built")]
 )
-def test_the_interpreter_is_built_only_if_no_shipped_one_loads(shipped, loaded, monkeypatch):
+def test_the_interpreter_is_built_only_if_no_shipped_one_loads(shipped, image, monkeypatch):
     monkeypatch.setattr(loaded, "Driver", StandInDriver)
     monkeypatch.setattr(images, "shipped_image", lambda *_: shipped)
     monkeypatch.setattr(images, "built_image", lambda *_: b"built")
     device = loaded.CudaMachines(GPU, (9, 0), 90)
     assert [device.interpreter(4), device.interpreter(4)] == [1, 1]
-    assert device.driver.loaded == [loaded]
+    assert device.driver.loaded == [image]
 
 
 def test_closing_cancels_the_builds_that_have_not_started():

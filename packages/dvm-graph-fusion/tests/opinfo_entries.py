@@ -32,7 +32,7 @@ NAMES = {
     *shape_op_examples.OPINFO_NAMES,
     *write_op_examples.OPINFO_NAMES,
 }
-OTHER_VARIANTS = ("complex", "nuc", "without_cudnn", "bicubic")
+OTHER_VARIANTS = ("complex", "nuc", "without_cudnn", "bicubic", "inter-area")
 
 # Why a sample may stay with ATen: the start of the reason, or of the op's name.
 # docs/testing.md explains each.
@@ -44,7 +44,8 @@ EXCEPTIONS = (
     "decimals of a 16-bit value",
     "an integer power",
     "a weighted mean of one loss",
-    "an angle in 16 bits",
+    "an angle in ",
+    "bounds that are out of order",
     "arithmetic on a bool",
     "an operand that is not a float",
     "padding that is negative",

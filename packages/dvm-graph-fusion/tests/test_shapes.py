@@ -266,6 +266,24 @@ def test_a_byte_image_is_resized_and_normalised_in_one_region(size, mode, layout
     assert all(math.prod(each.shape) != pixels.numel() for each in allocations)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "size", [(90,), (224,), (90, 3), (224, 3), (90, 3, 3), (224, 3, 3)], ids=str
+)
+def test_interpolation_reads_the_places_that_each_of_eagers_kernels_does(size, channels, threads):
+    mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
+    length = {90: 37, 224: 300}[size[0]]
+    stripes = (torch.arange(length) % 2).float().view(length, *[1] * (len(size) - 1))
+    x = stripes.repeat(2, channels, 1, *[2] * (len(size) - 1))
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check(lambda x: F.interpolate(x, size, mode=mode) * 2, x, atol=5e-7, rtol=0)
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("aligns", [False, True])
 def test_an_infinite_gradient_spreads_as_in_eager(aligns, device):

@@ -47,6 +47,8 @@ class EagerKernels:
     """Arithmetic with a 16-bit tensor rounds a number to its dtype, unless it scales by it."""
     varies_in_float64: bool = False
     """So ``var`` and ``std`` neither overflow nor underflow on the way."""
+    is_probed: bool = False
+    """They are the CPU's, which a rule can ask where torch's versions differ."""
     clamp_keeps_zeros: bool = False
     """A zero that meets a bound of zero keeps its own sign."""
     rounds_thresholds: bool = False

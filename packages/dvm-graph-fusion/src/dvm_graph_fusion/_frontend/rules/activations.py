@@ -13,6 +13,7 @@ from ..._ir.builder import Term
 from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
 from ..call import Call
+from . import probes
 from .operands import RefusedError, Takes, check_fits, known
 from .pointwise import clamp
 from .registry import rule
@@ -129,6 +130,8 @@ def softshrink(call: Call, x: Node, lambd: Any = 0.5) -> Term:
     if not 0 <= known(lambd) < math.inf:
         raise RefusedError("a bound that is negative or not finite")
     term, bound = call.get(x), _threshold(call, lambd)
+    if call.target.eager.is_probed and probes.softshrink_rounds_its_bound():
+        bound = call.rounded(lambd)
     return term - term.apply("maximum", bound.apply("neg")).apply("minimum", bound)
 
 

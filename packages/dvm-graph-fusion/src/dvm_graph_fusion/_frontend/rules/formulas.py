@@ -11,8 +11,9 @@ from ..._ir.builder import Term
 from ..._ir.dtypes import FLOAT32
 from ..._ir.errors import DeclinedError
 from ..call import Call
+from . import probes
 from .operands import RefusedError, Takes, known
-from .pointwise import table_op
+from .pointwise import signbit, table_op
 from .registry import rule
 
 
@@ -82,7 +83,12 @@ def angle(call: Call, x: Node) -> Term:
     if call.dtype.is_reduced:
         raise RefusedError("an angle in 16 bits")
     term = call.rounded(x)
-    return _is_nan(term).apply("where", term, term.apply("lt", 0).to(term.dtype) * math.pi)
+    is_negative = term.apply("lt", 0)
+    if probes.negative_zero_has_an_angle():
+        if not call.target.eager.is_probed:
+            raise RefusedError("an angle in a version of torch whose CPU gives -0.0 one")
+        is_negative = signbit(call, x)
+    return _is_nan(term).apply("where", term, is_negative.to(term.dtype) * math.pi)
 
 
 @rule("deg2rad.default")

@@ -13,6 +13,7 @@ from ..._ir.errors import DeclinedError
 from ..._ir.ops import OPS
 from ..call import Call
 from ..description import Description
+from . import probes
 from .operands import RefusedError, Takes, check_fits
 from .registry import rule
 
@@ -48,6 +49,11 @@ def _is_moderate(operand: Any) -> bool:
     return type(operand) in (int, float) and 2**-126 < abs(operand) < 2**126
 
 
+def _gives_the_first_zero(call: Call) -> bool:
+    """Of two zeros, the CPU machine's maximum and minimum give the second."""
+    return call.target.eager.is_probed and probes.maximum_gives_the_first_zero()
+
+
 def table_op(op: str, call: Call, *operands: Any) -> Term:
     dtype = call.common_dtype(*operands) if OPS[op].result else call.dtype
     if op in ("floor_div", "trunc_div", "remainder") and dtype.is_reduced:
@@ -58,6 +64,8 @@ def table_op(op: str, call: Call, *operands: Any) -> Term:
         op, operands = "mul", (operands[0], 1 / operands[1])
     if op in ("mul", "div"):
         return _apply(op, _promoted(call, operands[0]), _promoted(call, operands[1], is_scale=True))
+    if op in ("maximum", "minimum") and _gives_the_first_zero(call):
+        operands = operands[::-1]
     return _apply(op, *(call.get(x, dtype, OPS[op].discontinuous) for x in operands))
 
 
@@ -160,8 +168,9 @@ def clamp(call: Call, x: Node, min: Any = None, max: Any = None) -> Term:
     for op, bound in (("maximum", min), ("minimum", max)):
         if bound is not None:
             limit = call.rounded(bound)
-            if call.target.eager.clamp_keeps_zeros and not limit.shape:
-                term = _apply(op, limit, term)  # Of two zeros, the CPU machine gives the second.
+            keeps_zeros = call.target.eager.clamp_keeps_zeros and not limit.shape
+            if keeps_zeros or _gives_the_first_zero(call):
+                term = _apply(op, limit, term)
             else:
                 term = _apply(op, term, limit)
     return term

@@ -13,6 +13,7 @@ from ..._ir.dtypes import FLOAT32, FLOAT64, INT32, dtype_named
 from ..._ir.errors import DeclinedError
 from ..._ir.sizes import Shape, Size, exact_quotient, replaced
 from ..call import Call
+from . import probes
 from .operands import RefusedError, Takes
 from .places import repeated_along, stored
 from .registry import rule
@@ -23,6 +24,8 @@ LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 MAX_LINEAR_FACTOR = 2
 # Fewer channels than these do not fill a vector.
 FEW_CHANNELS = 8
+# ATen has a kernel for results whose sides add up to no more.
+SMALL_RESULT = 128
 
 
 class Side(NamedTuple):
@@ -210,8 +213,7 @@ def _neighbours(
         steps = _last(call, side.new_length)
         point = results * steps.apply("gt", 0).apply("where", last / steps, 0)
     else:  # In float64 the product is exact, as it is when contracted with the subtraction.
-        is_contracted = call.target.eager.always_contracts or _contracts_on_the_cpu()
-        dtype = FLOAT64 if is_contracted else FLOAT32
+        dtype = FLOAT64 if _contracts(call) else FLOAT32
         point = (results + 0.5).to(dtype) * _scale(call, side).to(dtype) - 0.5
         point = point.to(FLOAT32).apply("maximum", 0)
     low = point.apply("floor").apply("minimum", last)
@@ -219,18 +221,18 @@ def _neighbours(
     return [(low, 1 - weight), ((low + 1).apply("minimum", last), weight)]
 
 
-@functools.cache
-def _contracts_on_the_cpu() -> bool:
-    """It depends on how PyTorch was built. Where a power of two is crossed, the weights show it."""
-    length, new_length = 100, 333
-    with _compat.without_tensor_modes():
-        spikes = torch.eye(length, dtype=torch.float32, device="cpu")[None]
-        weights = torch.ops.aten.upsample_linear1d.default(spikes, [new_length], False)[0]
-        results = torch.arange(new_length, dtype=torch.float32, device="cpu")
-        points = ((results + 0.5) * (length / new_length) - 0.5).clamp(min=0)
-        inside = points < length - 1
-        highs = weights[points.long()[inside] + 1, results.long()[inside]]
-        return not torch.equal(highs, points.frac()[inside])
+def _contracts(call: Call) -> bool:
+    return call.target.eager.always_contracts or probes.resizing_contracts(_is_generic(call))
+
+
+def _is_generic(call: Call) -> bool:
+    """Which of its two CPU kernels ATen would take. Some builds contract in only one of them."""
+    _, channels, *sizes = map(_compat.size_hint, call.result.shape)
+    if "backward" in str(call.node.target):
+        return False
+    if len(sizes) == 2 and channels == 3 and torch.get_num_threads() == 1:
+        return False
+    return len(sizes) != 2 or sum(sizes) > SMALL_RESULT
 
 
 def _repeats(call: Call, side: Side) -> int | None:

@@ -22,6 +22,7 @@ class CpuTarget(Target):
         rounds_numbers=True,
         buffers_log_sigmoid=True,
         varies_in_float64=True,
+        is_probed=True,
         clamp_keeps_zeros=True,
         pools_integers=True,
         vectorises_channels=True,

@@ -1,5 +1,6 @@
 """What Dynamo knows of the frame that it is compiling, and its guards."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -67,12 +68,25 @@ def guard_input(symbol: Any, source: Any) -> None:
     shape_env.tracked_fakes.append(tracked(make(symbol, hint=None), source, None))
 
 
+def _trace() -> Any:
+    """Dynamo's record of the frame that is being compiled, if there is one."""
+    tracer = getattr(require("torch._dynamo.symbolic_convert", "tls"), "current_tx", None)
+    if tracer is not None:
+        return tracer.output
+    # aot_compile calls a backend after the trace has ended, and before it builds the guards.
+    code = require("torch._dynamo.aot_compile", "aot_compile_fullgraph").__code__
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is code:
+            return frame.f_locals["graph_capture_output"].output_graph
+    return None
+
+
 def source_reader() -> Callable[[Any], Any] | None:
     """Gives a source's value in the frame that Dynamo is compiling, if there is one."""
-    tracer = getattr(require("torch._dynamo.symbolic_convert", "tls"), "current_tx", None)
-    if tracer is None or _tracing_context() is None:
+    trace = _trace()
+    if trace is None or _tracing_context() is None:
         return None
-    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+    scope = {"L": trace.local_scope, "G": trace.global_scope}
     helpers = dict(require("torch._dynamo.guards", "_get_closure_vars")())
     known: dict[Any, Any] = {}
     return lambda source: source.get_value(scope, helpers, known)
@@ -81,7 +95,7 @@ def source_reader() -> Callable[[Any], Any] | None:
 def guarded_constants() -> list[Any]:
     """The sources of the values that Dynamo compares with ``==`` at each call."""
     builder = require("torch._dynamo.guards", "GuardBuilder")
-    guards = _tracing_context().guards_context.dynamo_guards
+    guards = _trace().guards
     kinds = builder.CONSTANT_MATCH, builder.EQUALS_MATCH
     return [guard.originating_source for guard in guards if guard.inner_create_fn() in kinds]
 
@@ -96,7 +110,7 @@ def guarded_float_sources() -> list[Any]:
 
 def guard_equality(source: Any) -> None:
     equals = require("torch._dynamo.guards", "GuardBuilder").EQUALS_MATCH
-    require("torch._dynamo.guards", "install_guard")(source.make_guard(equals))
+    _trace().guards.add(source.make_guard(equals))
 
 
 def guarded_symbols() -> set[Any]:

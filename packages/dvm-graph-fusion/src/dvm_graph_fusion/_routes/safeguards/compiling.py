@@ -12,6 +12,7 @@ from ..._ledger import LEDGER
 from .. import overlap
 from ..thread_patch import in_this_thread
 from .lost_writes import MustRunEagerlyError, checked_writes
+from .saved_functions import check_overlaps_when_loaded
 from .stale_numbers import current_numbers
 from .version_checks import tracked_results
 from .zeros import guard_signs_of_zeros
@@ -59,7 +60,8 @@ def _compile(
     if len(writes) != len(example):
         # AOTAutograd merged inputs that overlap, and its graph holds just where they did.
         return _eagerly(module, overlap.REASON)
-    overlaps = overlap.overlap_check(example, {n for n, written in enumerate(writes) if written})
+    written = {n for n, is_written in enumerate(writes) if is_written}
+    overlaps = overlap.overlap_check(example, written)
     takes_list = _compat.takes_list(module)
 
     @functools.wraps(compiled)
@@ -69,6 +71,7 @@ def _compile(
             return _eagerly(module, overlap.REASON)(*args)
         return compiled(*args)
 
+    check_overlaps_when_loaded(run, written)
     return run
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 SUPPORTED_TORCH = "2.11 to 2.16"
 
@@ -32,6 +32,22 @@ def require(module: str, attribute: str = "") -> Any:
     except (ImportError, AttributeError) as error:
         raise missing_hook(f"{module}.{attribute}" if attribute else module) from error
     return found
+
+
+class LazyName(NamedTuple):
+    """A name whose module is imported only when it is asked for."""
+
+    module: str
+    path: str = ""
+
+    def get(self) -> Any:
+        return require(self.module, self.path)
+
+    def place(self) -> tuple[Any, str]:
+        """The module or class that holds it, and its name there."""
+        self.get()
+        owner, _, name = self.path.rpartition(".")
+        return require(self.module, owner), name
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 import torch.nn.attention
 
-from ._shared.patching import require, wrapped
+from ._shared.patching import LazyName, require, wrapped
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Op = torch._ops.OpOverload
@@ -22,19 +22,11 @@ DispatchMode: Any = require("torch.utils._python_dispatch", "TorchDispatchMode")
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 
 
-class Hook(NamedTuple):
-    """A function to wrap. Its module is imported only when it is asked for."""
-
-    module: str
-    path: str
-
-    def get(self) -> Any:
-        return require(self.module, self.path)
+class Hook(LazyName):
+    """A function to wrap."""
 
     def wrapped(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
-        self.get()
-        owner, _, name = self.path.rpartition(".")
-        return wrapped(require(self.module, owner), name, around)
+        return wrapped(*self.place(), around)
 
 
 AUTOCAST_AVAILABLE = Hook("torch._C", "_is_autocast_available")

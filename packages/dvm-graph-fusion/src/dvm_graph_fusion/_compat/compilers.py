@@ -4,27 +4,12 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._shared.patching import require
+from .._shared.patching import LazyName, require
 
 _AOT = "torch._functorch._aot_autograd"
 _TREES = "torch._inductor.cudagraph_trees"
-
-
-class LazyName(NamedTuple):
-    module: str
-    path: str = ""
-
-    def get(self) -> Any:
-        return require(self.module, self.path)
-
-    def place(self) -> tuple[Any, str]:
-        """The module or class that holds it, and its name there."""
-        self.get()
-        owner, _, name = self.path.rpartition(".")
-        return require(self.module, owner), name
-
 
 AOT_AUTOGRAD = LazyName("torch._dynamo.backends.common", "aot_autograd")
 AOT_CONFIG = LazyName("torch._functorch.config")

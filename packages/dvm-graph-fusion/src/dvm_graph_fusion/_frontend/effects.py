@@ -86,9 +86,8 @@ def in_place_scatter(op: Any) -> Any:
     """The in-place form of an op that changes a few elements; otherwise None."""
     if not _is_named(op, _SCATTERS):
         return None
-    return getattr(
-        getattr(torch.ops.aten, f"{_compat.base_name(op)}_"), _compat.overload_name(op), None
-    )
+    overloads = getattr(torch.ops.aten, f"{_compat.base_name(op)}_")
+    return getattr(overloads, _compat.overload_name(op), None)
 
 
 def is_assignment(node: Node) -> bool:
@@ -176,7 +175,5 @@ def gives_fresh_memory(node: Node) -> bool:
 @functools.cache
 def _is_composite(op: OpOverload) -> bool:
     """Such an op is made of others, and its schema need not say if it returns a view."""
-    return _compat.schema_of(op).name not in (
-        "aten::sym_size",
-        "aten::sym_stride",
-    ) and _compat.is_composite(op)
+    reads_sizes = _compat.schema_of(op).name in ("aten::sym_size", "aten::sym_stride")
+    return not reads_sizes and _compat.is_composite(op)

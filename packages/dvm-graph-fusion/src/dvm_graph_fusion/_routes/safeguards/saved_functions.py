@@ -23,11 +23,15 @@ def check_overlaps_when_loaded(compiled: Any, written: Collection[int]) -> None:
 
 def _load(entry: Any, written: Collection[int], *args: Any) -> Callable[[list[Any]], Any]:
     compiled = type(entry).wrap_post_compile(entry, *args)
+    overlaps = None
 
     @functools.wraps(compiled)
     def run(inputs: list[Any]) -> Any:
+        nonlocal overlaps
+        if overlaps is None:
+            overlaps = overlap.overlap_check(inputs, written)
         # Dynamo's graph was not saved, so there is nothing to run eagerly.
-        if overlap.overlap_check(inputs, written)(inputs):
+        if overlaps(inputs):
             raise RuntimeError(f"The loaded function cannot take this call: {overlap.REASON}.")
         return compiled(inputs)
 
